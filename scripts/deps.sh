@@ -1,0 +1,56 @@
+#!/usr/bin/env bash
+# Installs the optional tools that some test suites need: all of them, or the
+# ones named as arguments. conda-forge packages go under .deps, one prefix a
+# tool. Debian packages go to the system, which needs root.
+set -euo pipefail
+deps=${OFFSTAGE_DEPS:-$(cd "$(dirname "$0")/.." && pwd)/.deps}
+
+cuda_parts="cuda-cudart-dev cuda-crt-dev_linux-64 cuda-nvtx-dev cuda-profiler-api cuda-driver-dev"
+declare -A conda=(
+	[lint]="golangci-lint=2.12.2 ruff mypy"
+	[cuda12]="cuda-version=12.8 $cuda_parts"
+	[cuda13]="cuda-version=13.0 $cuda_parts"
+	[levelzero]="level-zero=1.33.1"
+	[openmpi]="openmpi"
+	[mpich]="mpich"
+	[seaweedfs]="seaweedfs=4.18"
+	[torch]="pytorch-cpu=2.14.1 safetensors numpy transformers"
+)
+debian=(libze-dev intel-opencl-icd)
+
+install_conda() {
+	local prefix=$deps/$1 packages=${conda[$1]}
+	[ "$(cat "$prefix/.installed" 2>/dev/null)" != "$packages" ] || return 0
+	if ! command -v micromamba >/dev/null; then
+		echo "deps: $1 comes from conda-forge: put micromamba on PATH and run this again" >&2
+		return 1
+	fi
+	echo "deps: installing $1"
+	rm -rf "$prefix"
+	# shellcheck disable=SC2086 # the list is meant to split
+	micromamba create --quiet --yes --prefix "$prefix" --override-channels --channel conda-forge $packages >/dev/null
+	echo "$packages" >"$prefix/.installed"
+}
+
+install_debian() {
+	if dpkg -s "${debian[@]}" >/dev/null 2>&1; then return 0; fi
+	if [ "$(id -u)" != 0 ] || ! command -v apt-get >/dev/null; then
+		echo "deps: for the Intel suites, install these Debian packages as root: ${debian[*]}" >&2
+		return 0
+	fi
+	echo "deps: installing ${debian[*]}"
+	apt-get -qq update
+	DEBIAN_FRONTEND=noninteractive apt-get -qq install --yes --no-install-recommends "${debian[@]}" >/dev/null
+}
+
+[ $# -gt 0 ] || set -- debian "${!conda[@]}"
+for tool; do
+	if [ "$tool" = debian ]; then
+		install_debian
+	elif [ -n "${conda[$tool]:-}" ]; then
+		install_conda "$tool"
+	else
+		echo "deps: no tool named $tool; choose from: debian ${!conda[*]}" >&2
+		exit 2
+	fi
+done

@@ -1,0 +1,31 @@
+#!/usr/bin/env bash
+# Runs every suite that this machine has the tools for, and lists the rest. Its
+# arguments reach go test. With OFFSTAGE_STRICT set, leaving one out is a failure.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+go=${GO:-go}
+
+OFFSTAGE_LEFT_OUT=$(mktemp)
+export OFFSTAGE_LEFT_OUT
+trap 'rm -f "$OFFSTAGE_LEFT_OUT"' EXIT
+
+tags=cuda
+if echo '#include <level_zero/ze_api.h>' | ${CC:-gcc} ${CGO_CFLAGS:-} -fsyntax-only -xc - 2>/dev/null; then
+	tags=cuda,xpu
+else
+	echo "every suite under the tag xpu: needs the Level Zero headers (libze-dev)" >>"$OFFSTAGE_LEFT_OUT"
+fi
+
+# -count=1, since a cached result would not list what it left out.
+for module in $(find . -name go.mod -not -path './.*' -not -path '*/testdata/*' | sort); do
+	echo "== tests of $module with tags $tags"
+	(cd "$(dirname "$module")" && $go test -count=1 -tags "$tags" "$@" ./...)
+done
+echo "== short tests with no tags and no cgo"
+CGO_ENABLED=0 $go test -count=1 -short ./...
+
+if [ -s "$OFFSTAGE_LEFT_OUT" ]; then
+	echo "== left out (make deps installs the tools):"
+	sort -u "$OFFSTAGE_LEFT_OUT"
+	[ -z "${OFFSTAGE_STRICT:-}" ]
+fi
