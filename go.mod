@@ -1,3 +1,5 @@
 module github.com/offstage-go/offstage
 
 go 1.26.0
+
+require github.com/google/go-cmp v0.7.0 // indirect
