@@ -1,0 +1,159 @@
+package device
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"sync/atomic"
+)
+
+// A Buffer is a range of a device's memory, or of host memory pinned for it. It
+// is valid until [Buffer.Free], or until the device is closed.
+type Buffer struct {
+	block *block
+	addr  uintptr
+	size  int
+}
+
+// A block is the memory that a buffer and its slices share.
+type block struct {
+	whole   Buffer
+	state   atomic.Int64 // holds, plus the freed bit
+	dev     *Device
+	base    uintptr // of the driver's allocation
+	host    []byte  // the memory, if the host can address it
+	pinned  bool
+	foreign bool
+
+	mu      sync.Mutex
+	streams []*Stream    // those that were given the memory
+	free    func() error // gives it back; nil once that is done
+}
+
+const freed = 1 << 62
+
+// Len returns the buffer's size in bytes.
+func (b *Buffer) Len() int { return b.size }
+
+// Addr returns the buffer's address, for another runtime's kernels.
+func (b *Buffer) Addr() uintptr { return b.addr }
+
+// Base returns the address of the driver allocation that the buffer lies in. One
+// copy may cover neighbouring buffers only if they have the same base.
+func (b *Buffer) Base() uintptr { return b.block.base }
+
+// Device returns the handle that gave out the buffer.
+func (b *Buffer) Device() *Device { return b.block.dev }
+
+// Pinned reports whether the buffer is host memory from [Device.AllocHost] or
+// [Device.Pin], and not the device's own.
+func (b *Buffer) Pinned() bool { return b.block.pinned }
+
+// Foreign reports whether the buffer came from [Device.Wrap].
+func (b *Buffer) Foreign() bool { return b.block.foreign }
+
+// Bytes returns the memory itself if it is pinned or the device is the CPU. It
+// returns nil for a GPU's memory, and after Free. The slice is valid only as long
+// as the buffer is.
+func (b *Buffer) Bytes() []byte {
+	if b.Err() != nil || b.block.host == nil {
+		return nil
+	}
+	at := int(b.addr - b.block.whole.addr)
+	return b.block.host[at : at+b.size : at+b.size]
+}
+
+// Err says why the buffer cannot be used, or returns nil.
+func (b *Buffer) Err() error {
+	if b == nil || b.block == nil {
+		return errors.New("no buffer given")
+	}
+	if b.block.state.Load()&freed != 0 {
+		return ErrFreed
+	}
+	return nil
+}
+
+// Slice returns the size bytes from offset on, which share the buffer's memory
+// and lifetime.
+func (b *Buffer) Slice(offset, size int) (*Buffer, error) {
+	if err := b.Err(); err != nil {
+		return nil, fmt.Errorf("device: slicing: %w", err)
+	}
+	if offset < 0 || size < 0 || offset > b.size || size > b.size-offset {
+		return nil, fmt.Errorf("device: slicing: %d bytes at offset %d do not fit a buffer of %d", size, offset, b.size)
+	}
+	return &Buffer{block: b.block, addr: b.addr + uintptr(offset), size: size}, nil
+}
+
+// Retain keeps the memory in place until [Buffer.Release], even if the buffer is
+// freed meanwhile. It fails if that has happened already.
+func (b *Buffer) Retain() error {
+	if b == nil || b.block == nil {
+		return b.Err()
+	}
+	for {
+		state := b.block.state.Load()
+		if state&freed != 0 {
+			return ErrFreed
+		}
+		if b.block.state.CompareAndSwap(state, state+1) {
+			return nil
+		}
+	}
+}
+
+// Release undoes one [Buffer.Retain]. If that completes a Free, it returns what
+// Free would have.
+func (b *Buffer) Release() error {
+	if b.block.state.Add(-1) == freed {
+		return b.block.destroy()
+	}
+	return nil
+}
+
+// Free gives up the buffer and all its slices. Copies that [Stream.Copy] has
+// queued on it still complete. Memory from [Device.Wrap] or [Device.Pin] stays
+// its owner's.
+func (b *Buffer) Free() error {
+	if err := b.Err(); err != nil {
+		return fmt.Errorf("device: freeing: %w", err)
+	}
+	if b != &b.block.whole {
+		return errors.New("device: freeing a slice: free the buffer that it was cut from")
+	}
+	switch state := b.block.state.Or(freed); {
+	case state&freed != 0:
+		return fmt.Errorf("device: freeing: %w", ErrFreed)
+	case state == 0:
+		return b.block.destroy()
+	}
+	return nil
+}
+
+func (b *block) usedBy(s *Stream) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if !slices.Contains(b.streams, s) {
+		b.streams = append(b.streams, s)
+	}
+}
+
+// destroy gives the memory back once the streams that used it are done.
+func (b *block) destroy() error {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.free == nil {
+		return nil
+	}
+	var err error
+	for _, s := range b.streams {
+		err = errors.Join(err, s.settle())
+	}
+	err = errors.Join(err, b.free())
+	b.free, b.streams = nil, nil
+	c := b.dev.core
+	remove(c, c.blocks, b)
+	return c.wrap("freeing", err)
+}

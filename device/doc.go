@@ -1,0 +1,33 @@
+// Package device is one API over NVIDIA GPUs (build tag cuda), Intel GPUs (build
+// tag xpu) and the CPU: devices, their memory, streams and events.
+//
+// Handles go both ways. [Device.Wrap] and [Device.WrapStream] borrow memory and
+// streams that another runtime owns. [Buffer.Addr], [Stream.Handle] and
+// [Device.Handles] give ours to that runtime's kernels.
+//
+// Goroutines may share every type here. Using something after its Close or Free
+// is an error, never a crash. Errors wrap the vendor's own, for errors.As.
+package device
+
+import (
+	"errors"
+
+	"github.com/offstage-go/offstage/device/driver"
+)
+
+var (
+	// ErrClosed matches the use of a device, stream or event after its Close.
+	ErrClosed = errors.New("closed")
+
+	// ErrFreed matches the use of a buffer after its Free, or after its device
+	// was closed.
+	ErrFreed = errors.New("buffer was freed")
+
+	// ErrOutOfMemory matches the failure of an allocation that could succeed
+	// once memory has been freed.
+	ErrOutOfMemory = driver.ErrOutOfMemory
+
+	// ErrDeviceLost matches a failure after which the device runs no more
+	// work, so that the process must restart.
+	ErrDeviceLost = driver.ErrDeviceLost
+)

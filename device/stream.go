@@ -1,0 +1,169 @@
+package device
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/offstage-go/offstage/device/driver"
+)
+
+// A Stream runs work on a device in the order that it was queued, apart from the
+// caller and from other streams.
+type Stream struct {
+	core    *core
+	drv     driver.Stream
+	foreign bool
+	gate    gate
+}
+
+// NewStream returns a stream that waits for no other unless told to.
+func (d *Device) NewStream() (s *Stream, err error) {
+	err = d.do("creating a stream", func(c *core) error {
+		drv, err := c.drv.NewStream()
+		if err == nil {
+			s = add(c, c.streams, &Stream{core: c, drv: drv})
+		}
+		return err
+	})
+	return s, err
+}
+
+// WrapStream borrows a stream of this device that another runtime owns: a
+// cudaStream_t, or a Level Zero immediate command list. The handle must outlive
+// the stream, whose Close leaves it alive.
+func (d *Device) WrapStream(handle uintptr) (s *Stream, err error) {
+	err = d.do("wrapping a stream", func(c *core) error {
+		wrapper, ok := c.drv.(driver.Wrapper)
+		if !ok {
+			return errors.ErrUnsupported
+		}
+		drv, err := wrapper.WrapStream(handle)
+		if err == nil {
+			s = add(c, c.streams, &Stream{core: c, drv: drv, foreign: true})
+		}
+		return err
+	})
+	return s, err
+}
+
+// do runs an operation while the stream is held open.
+func (s *Stream) do(op string, f func() error) error {
+	if s == nil || s.core == nil {
+		return fmt.Errorf("device: %s: no stream given", op)
+	}
+	if !s.gate.enter() {
+		return s.core.wrap(op, fmt.Errorf("the stream is %w", ErrClosed))
+	}
+	defer s.gate.leave()
+	return s.core.wrap(op, f())
+}
+
+// Handle returns the vendor's own handle, for another runtime's kernels.
+func (s *Stream) Handle() uintptr { return s.drv.Handle() }
+
+// Copy queues a copy between buffers of equal size that do not overlap, at least
+// one of which is the device's own memory.
+func (s *Stream) Copy(dst, src *Buffer) error {
+	return s.do("copying", func() (err error) {
+		for _, buf := range []*Buffer{dst, src} {
+			if err := s.core.retain(buf); err != nil {
+				return err
+			}
+			defer func() { err = errors.Join(err, buf.Release()) }()
+		}
+		dir := driver.DeviceToDevice
+		switch {
+		case dst.size != src.size:
+			return fmt.Errorf("the source has %d bytes and the destination %d: slice the longer", src.size, dst.size)
+		case dst.size == 0:
+			return nil
+		case dst.addr < src.addr+uintptr(src.size) && src.addr < dst.addr+uintptr(dst.size):
+			return errors.New("the source and the destination overlap")
+		case dst.Pinned() && src.Pinned():
+			return errors.New("both buffers are host memory: use the built-in copy")
+		case dst.Pinned():
+			dir = driver.DeviceToHost
+		case src.Pinned():
+			dir = driver.HostToDevice
+		}
+		dst.block.usedBy(s)
+		src.block.usedBy(s)
+		return s.drv.Copy(dir, []driver.Copy{{Dst: dst.addr, Src: src.addr, Size: src.size}})
+	})
+}
+
+// Submit queues copies between raw addresses in one call, on the terms of
+// [driver.Stream]. It cannot check the addresses: the caller keeps them valid, as
+// [Buffer.Retain] does, until the copies are complete.
+func (s *Stream) Submit(dir driver.Direction, copies []driver.Copy) error {
+	return s.do("copying", func() error {
+		if dir < driver.HostToDevice || dir > driver.DeviceToDevice {
+			return fmt.Errorf("no such direction: %d", dir)
+		}
+		for i := range copies {
+			if c := &copies[i]; c.Size <= 0 || c.Rows < 0 || c.Rows > 1 && min(c.DstPitch, c.SrcPitch) < c.Size {
+				return fmt.Errorf("copy %d is empty or has rows that overlap: %+v", i, *c)
+			}
+		}
+		if len(copies) == 0 {
+			return nil
+		}
+		return s.drv.Copy(dir, copies)
+	})
+}
+
+// Run queues a call of f on a CPU stream, where Go functions are the kernels. On
+// a GPU the error matches errors.ErrUnsupported.
+func (s *Stream) Run(f func()) error {
+	return s.do("running a function", func() error {
+		runner, ok := s.drv.(driver.Runner)
+		if !ok {
+			return errors.ErrUnsupported
+		}
+		if f == nil {
+			return errors.New("no function given")
+		}
+		return runner.Run(f)
+	})
+}
+
+// Record makes e stand for all that is queued on the stream now.
+func (s *Stream) Record(e *Event) error {
+	return s.do("recording an event", func() error { return e.use(s.core, s.drv.Record) })
+}
+
+// Wait holds back later work on the stream, but not the caller, until what e
+// stands for now is complete. e may be recorded again or closed at once.
+func (s *Stream) Wait(e *Event) error {
+	return s.do("waiting for an event", func() error { return e.use(s.core, s.drv.Wait) })
+}
+
+// Synchronize blocks until all that is queued on the stream is complete.
+func (s *Stream) Synchronize() error {
+	return s.do("synchronizing a stream", func() error { return s.drv.Synchronize() })
+}
+
+// settle is Synchronize for a stream that may have been closed meanwhile.
+func (s *Stream) settle() error {
+	if !s.gate.enter() {
+		return s.Close() // waits for the Close that is under way
+	}
+	defer s.gate.leave()
+	return s.drv.Synchronize()
+}
+
+// Close waits for the stream's work and releases it. A wrapped stream is neither
+// waited for nor destroyed. A second Close does nothing.
+func (s *Stream) Close() error {
+	if s == nil || s.core == nil {
+		return nil
+	}
+	return s.gate.close(func() (err error) {
+		if !s.foreign {
+			err = s.drv.Synchronize()
+		}
+		err = errors.Join(err, s.drv.Close())
+		remove(s.core, s.core.streams, s)
+		return s.core.wrap("closing a stream", err)
+	})
+}

@@ -1,0 +1,76 @@
+// Package memcopy copies host memory on all the cores that the process may use,
+// in pieces short enough not to hold up the garbage collector.
+package memcopy
+
+import (
+	"runtime"
+	"sync"
+	"sync/atomic"
+)
+
+// Piece is how much one goroutine copies before it yields. A copy cannot be
+// preempted, and a collection stops every goroutine until the last one yields.
+const Piece = 1 << 20
+
+// A Pair is one copy, between slices of equal length that do not overlap.
+type Pair struct{ Dst, Src []byte }
+
+// Parallel calls f for each i below n, on all cores, yielding between calls.
+func Parallel(n int, f func(i int)) {
+	var next atomic.Int64
+	work := func() {
+		for i := int(next.Add(1)) - 1; i < n; i = int(next.Add(1)) - 1 {
+			f(i)
+			if i < n-1 {
+				runtime.Gosched()
+			}
+		}
+	}
+	var helpers sync.WaitGroup
+	if n > 1 {
+		for range min(n, runtime.GOMAXPROCS(0)) - 1 {
+			helpers.Go(work)
+		}
+	}
+	work()
+	helpers.Wait()
+}
+
+// Copy is Batch for one pair.
+func Copy(dst, src []byte) { Batch([]Pair{{dst, src}}) }
+
+// Batch makes the copies in any order. It treats them as one run of bytes, so
+// that many small copies go as fast as a large one.
+func Batch(pairs []Pair) {
+	total := 0
+	for _, p := range pairs {
+		total += len(p.Src)
+	}
+	if total < Piece {
+		for _, p := range pairs {
+			copy(p.Dst, p.Src)
+		}
+		return
+	}
+
+	type position struct{ pair, offset int }
+	starts := make([]position, 0, total/Piece+1)
+	offset := 0
+	for i, p := range pairs {
+		for ; offset < len(p.Src); offset += Piece {
+			starts = append(starts, position{i, offset})
+		}
+		offset -= len(p.Src)
+	}
+	Parallel(len(starts), func(i int) {
+		at, left := starts[i].offset, Piece
+		for _, p := range pairs[starts[i].pair:] {
+			n := min(left, len(p.Src)-at)
+			stream(p.Dst[at:at+n], p.Src[at:at+n])
+			if at, left = 0, left-n; left == 0 {
+				break
+			}
+		}
+		fence()
+	})
+}
