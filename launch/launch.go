@@ -34,6 +34,11 @@ type Info struct {
 	WorldSize int `json:"world_size"` // the number of processes, or Unknown
 	LocalRank int `json:"local_rank"` // among this node's processes, or Unknown
 	LocalSize int `json:"local_size"` // the number on this node, or Unknown
+
+	// Job is the same on every rank of a launch, and tells it from others that
+	// run at the same time, as far as the launcher does. It may be empty. It
+	// does not tell attempts apart: a requeued job can have the same one.
+	Job string `json:"job,omitempty"`
 }
 
 // String gives the place as in "rank 1 of 2 (openmpi)".
@@ -117,7 +122,9 @@ func (d Detector) detect() (Info, error) {
 	if err := p.check(); err != nil {
 		return Info{}, err
 	}
-	return p.info(active[0].name), nil
+	info := p.info(active[0].name)
+	info.Job = active[0].job(env)
+	return info, nil
 }
 
 func (d Detector) fallbackWorldSize(env environment) (field, error) {

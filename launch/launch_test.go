@@ -91,6 +91,22 @@ func TestDetect(t *testing.T) {
 	}
 }
 
+func TestJob(t *testing.T) {
+	const slurmJob = " SLURM_JOB_ID=77 SLURM_STEP_ID=2 "
+	for vars, want := range map[string]string{
+		"":                             "",
+		srun + slurmJob:                "77.2",
+		pals + "PALS_APID=a1":          "a1",
+		openmpi + "PMIX_NAMESPACE=n@1": "n@1",
+		torchrun + srun + slurmJob:     "",
+		torchrun + "TORCHELASTIC_RUN_ID=r MASTER_PORT=29500": "r.29500",
+	} {
+		if got, err := (launch.Detector{Getenv: env(vars)}).Detect(); err != nil || got.Job != want {
+			t.Errorf("%s: job %q, %v; want %q", vars, got.Job, err, want)
+		}
+	}
+}
+
 func TestBadValuesAreNamed(t *testing.T) {
 	for vars, want := range map[string]string{
 		"RANK=one":                                  `RANK="one"`,

@@ -24,6 +24,27 @@ var launchers = []launcher{
 	{"pmix", "PMIX_RANK", nil, nil, nil},
 }
 
+// jobVariables leaves out MASTER_ADDR, which nodes may spell differently.
+var jobVariables = map[string][]string{
+	"torchrun": {"TORCHELASTIC_RUN_ID", "MASTER_PORT"},
+	"openmpi":  {"PMIX_NAMESPACE"},
+	"pals":     {"PALS_APID"},
+	"flux":     {"FLUX_JOB_ID"},
+	"slurm":    {"SLURM_JOB_ID", "SLURM_STEP_ID"},
+	"pmix":     {"PMIX_NAMESPACE"},
+}
+
+// job never looks at an outer launcher, which may differ from node to node.
+func (l launcher) job(env environment) string {
+	var parts []string
+	for _, name := range jobVariables[l.name] {
+		if text := env.get(name); text != "" {
+			parts = append(parts, text)
+		}
+	}
+	return strings.Join(parts, ".")
+}
+
 func mpiLauncher(name, prefix string) launcher {
 	return launcher{name, prefix + "RANK", []string{prefix + "LOCAL_RANK"}, []string{prefix + "SIZE"}, []string{prefix + "LOCAL_SIZE"}}
 }
