@@ -1,0 +1,62 @@
+// Package store names the place where checkpoints last: a folder on a local or
+// shared file system, or a prefix in an S3 bucket.
+//
+// Most programs never import it, and give package checkpoint a root as a string.
+// A root that begins with "s3://" works in programs that import store/s3:
+//
+//	import _ "github.com/offstage-go/offstage/store/s3"
+//
+// Other programs link none of the AWS SDK.
+package store
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"regexp"
+	"strings"
+
+	"github.com/offstage-go/offstage/internal/objects"
+	"github.com/offstage-go/offstage/internal/objects/fsstore"
+)
+
+// A Store is an opened root. Its String method returns the root's path or URL.
+// Goroutines may share it, and it needs no closing.
+//
+// The interface is sealed: only this module implements it.
+type Store interface {
+	objects.Sealed
+}
+
+var urlScheme = regexp.MustCompile(`^([A-Za-z][A-Za-z0-9+.-]*):/`)
+
+// Open returns the store at a root, which is a folder's path or a URL of the form
+// s3://bucket/prefix. It writes nothing: a missing folder is made by the first
+// write. The context governs only this call.
+func Open(ctx context.Context, root string) (Store, error) {
+	s, err := open(ctx, root)
+	if err != nil {
+		return nil, err
+	}
+	return objects.Seal(s), nil
+}
+
+func open(ctx context.Context, root string) (objects.Store, error) {
+	if root == "" {
+		return nil, errors.New("store: the root is empty: name a folder, or s3://bucket/prefix")
+	}
+	// One slash is enough to tell: filepath.Join leaves "s3:/bucket", and taking
+	// that for a folder would put checkpoints on a disk that goes with the node.
+	match := urlScheme.FindStringSubmatch(root)
+	if match == nil {
+		return fsstore.New(root)
+	}
+	scheme := strings.ToLower(match[1])
+	if open := objects.Registered(scheme); open != nil {
+		return open(ctx, root)
+	}
+	if scheme == "s3" {
+		return nil, fmt.Errorf(`store: this program was built without S3, which %q needs: add import _ "github.com/offstage-go/offstage/store/s3"`, root)
+	}
+	return nil, fmt.Errorf("store: %q has the unknown scheme %q: name a folder by its path, or use s3://bucket/prefix", root, scheme)
+}
