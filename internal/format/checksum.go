@@ -1,0 +1,63 @@
+package format
+
+import (
+	"hash/crc32"
+	"sync"
+)
+
+var castagnoli = crc32.MakeTable(crc32.Castagnoli)
+
+// Checksum returns the CRC32C of b.
+func Checksum(b []byte) uint32 { return crc32.Checksum(b, castagnoli) }
+
+// A sums gathers the checksums of spans whose bytes arrive in any order, from
+// any goroutine. It rests on the linearity of a CRC: that of a span is the XOR of
+// those of its fragments, each multiplied by x to the number of bits after it.
+type sums struct {
+	mu   sync.Mutex
+	list []uint32
+}
+
+// add enters a fragment of span i, which has rest more bytes after the fragment.
+func (s *sums) add(i int, fragment []byte, rest int64) {
+	sum := Checksum(fragment)
+	for k := 0; rest != 0; k, rest = k+1, rest>>1 {
+		if rest&1 != 0 {
+			sum = multiply(sum, byteShifts[k])
+		}
+	}
+	s.mu.Lock()
+	s.list[i] ^= sum
+	s.mu.Unlock()
+}
+
+// byteShifts[k] is x to the number of bits in 1<<k bytes.
+var byteShifts = func() (table [63]uint32) {
+	table[0] = 1 << (31 - 8)
+	for k := 1; k < len(table); k++ {
+		table[k] = multiply(table[k-1], table[k-1])
+	}
+	return table
+}()
+
+// multiply multiplies modulo the CRC's polynomial. Bit 31 stands for x⁰.
+func multiply(a, b uint32) (product uint32) {
+	for ; a != 0; a <<= 1 {
+		product ^= b & -(a >> 31)
+		b = b>>1 ^ crc32.Castagnoli&-(b&1)
+	}
+	return product
+}
+
+// blocks returns how many blocks cover size bytes.
+func blocks(size, block int64) int64 { return size/block + min(size%block, 1) }
+
+// blockSums returns the checksum of each block of b.
+func blockSums(b []byte, block int) []uint32 {
+	list := make([]uint32, 0, blocks(int64(len(b)), int64(block)))
+	for len(b) > 0 {
+		n := min(block, len(b))
+		list, b = append(list, Checksum(b[:n])), b[n:]
+	}
+	return list
+}

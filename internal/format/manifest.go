@@ -1,0 +1,93 @@
+package format
+
+import (
+	"encoding/binary"
+	"encoding/json"
+	"errors"
+	"fmt"
+
+	"github.com/offstage-go/offstage/tensor"
+)
+
+// A Manifest describes a whole step. Its size does not grow with the number of
+// pieces, as long as they form regular tilings.
+type Manifest struct {
+	Version   int                        `json:"version"`
+	Step      int64                      `json:"step"`
+	WorldSize int                        `json:"world_size"`
+	Values    map[string]json.RawMessage `json:"values,omitempty"`
+	Tensors   []Group                    `json:"tensors,omitempty"`
+	// Indexes holds the checksum of each rank's index, in 4 little-endian bytes.
+	Indexes []byte `json:"indexes"`
+}
+
+// A Group lists global tensors that differ only in name.
+type Group struct {
+	Names []string     `json:"names"`
+	DType tensor.DType `json:"dtype"`
+	Shape []int        `json:"shape"`
+	Tiling
+}
+
+// AddIndex enters the encoded index of the next rank.
+func (m *Manifest) AddIndex(index []byte) {
+	m.Indexes = binary.LittleEndian.AppendUint32(m.Indexes, Checksum(index))
+	m.WorldSize++
+}
+
+func (m *Manifest) indexSum(rank int) uint32 { return binary.LittleEndian.Uint32(m.Indexes[4*rank:]) }
+
+// Encode returns the content of the manifest's file. It refuses a manifest that
+// [ParseManifest] would.
+func (m *Manifest) Encode() ([]byte, error) {
+	m.Version = Version
+	if err := m.check(); err != nil {
+		return nil, err
+	}
+	data, err := seal(m)
+	if len(data) > MaxManifest {
+		return nil, fmt.Errorf("the manifest takes %d bytes and the limit is %d: save large values as tensors", len(data), MaxManifest)
+	}
+	return data, err
+}
+
+// ParseManifest parses the content of a manifest. Errors name the given file.
+func ParseManifest(file string, data []byte) (*Manifest, error) {
+	m := new(Manifest)
+	if err := unseal(file, data, m); err != nil {
+		return nil, err
+	}
+	if err := m.check(); err != nil {
+		return nil, damaged(file, "%v", err)
+	}
+	return m, nil
+}
+
+func (m *Manifest) check() error {
+	switch {
+	case m.Step < 0:
+		return fmt.Errorf("step %d is negative", m.Step)
+	case m.WorldSize < 1 || m.WorldSize > MaxRanks:
+		return fmt.Errorf("the world size is %d, want 1 to %d", m.WorldSize, MaxRanks)
+	case len(m.Indexes) != 4*m.WorldSize:
+		return fmt.Errorf("%d bytes of checksums for the indexes of %d ranks", len(m.Indexes), m.WorldSize)
+	}
+	count := 0
+	for i := range m.Tensors {
+		g := &m.Tensors[i]
+		if len(g.Names) == 0 {
+			return errors.New("a group of tensors has no names")
+		}
+		if count += len(g.Names); count > MaxTensors {
+			return fmt.Errorf("more than the limit of %d tensors", MaxTensors)
+		}
+		_, err := g.DType.Size(g.Shape...)
+		if err == nil {
+			err = g.check(g.Shape, m.WorldSize)
+		}
+		if err != nil {
+			return fmt.Errorf("tensor %.200q: %w", g.Names[0], err)
+		}
+	}
+	return nil
+}

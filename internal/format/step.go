@@ -1,0 +1,281 @@
+package format
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"path"
+	"slices"
+	"strings"
+	"sync"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/offstage-go/offstage/internal/objects"
+	"github.com/offstage-go/offstage/internal/pieces"
+	"github.com/offstage-go/offstage/tensor"
+)
+
+// A Step reads one step's folder, and returns no byte that it has not verified.
+// It reads an index or a header only when it is needed, and then once. Goroutines
+// may share it until Close. What it returns must not be changed.
+type Step struct {
+	Manifest *Manifest
+	Folder   string // within the store
+
+	store   objects.Store
+	groups  map[string]*Group
+	cache   blockCache
+	suspect func(ctx context.Context, damage error) error
+
+	mu    sync.Mutex
+	ranks map[int]*rankIndex
+}
+
+type rankIndex struct {
+	*Index
+	files  []*dataFile
+	byName map[string][]storedPiece
+}
+
+type storedPiece struct {
+	*Piece
+	file *dataFile
+}
+
+// A Tensor is a global tensor, or one of a rank's own.
+type Tensor struct {
+	Name  string
+	DType tensor.DType
+	Shape []int
+}
+
+// IsStep reports whether a folder with these entries is a step's, whole or not.
+func IsStep(entries []objects.Entry) bool {
+	return slices.ContainsFunc(entries, func(e objects.Entry) bool { return e.Name != ManifestName && IsStepFile(e.Name) })
+}
+
+// Open reads the manifest of a step's folder, wherever that has been copied.
+func Open(ctx context.Context, store objects.Store, folder string) (*Step, error) {
+	return open(ctx, &Step{store: store, Folder: folder}, nil)
+}
+
+// OpenCommitted is [Open] for the folder that a record names. Wherever the step
+// would report damage, it reports what suspect makes of that.
+func OpenCommitted(ctx context.Context, store objects.Store, r Record, suspect func(context.Context, error) error) (*Step, error) {
+	return open(ctx, &Step{store: store, Folder: r.Folder, suspect: suspect}, &r)
+}
+
+func open(ctx context.Context, s *Step, r *Record) (*Step, error) {
+	name := s.name(ManifestName)
+	data, err := s.store.Get(ctx, name, MaxManifest)
+	if err != nil {
+		return nil, s.explain(ctx, AsDamage(name, err))
+	}
+	if r != nil && Checksum(data) != r.ManifestCRC32C {
+		return nil, s.explain(ctx, damaged(name, "its checksum is not the one in the commit record"))
+	}
+	if s.Manifest, err = ParseManifest(name, data); err != nil {
+		return nil, err
+	}
+	if r != nil && s.Manifest.Step != r.Step {
+		return nil, damaged(name, "it is that of step %d", s.Manifest.Step)
+	}
+	count := 0
+	for _, g := range s.Manifest.Tensors {
+		count += len(g.Names)
+	}
+	s.groups, s.ranks = make(map[string]*Group, count), map[int]*rankIndex{}
+	for i := range s.Manifest.Tensors {
+		for _, name := range s.Manifest.Tensors[i].Names {
+			s.groups[name] = &s.Manifest.Tensors[i]
+		}
+	}
+	if len(s.groups) != count {
+		return nil, damaged(name, "it lists a tensor twice")
+	}
+	return s, nil
+}
+
+func (s *Step) name(file string) string { return path.Join(s.Folder, file) }
+
+func (s *Step) explain(ctx context.Context, err error) error {
+	if s.suspect != nil && errors.Is(err, ErrDamaged) {
+		return s.suspect(ctx, err)
+	}
+	return err
+}
+
+// Close releases the step's open files.
+func (s *Step) Close() {
+	for _, x := range s.ranks {
+		for _, f := range x.files {
+			_ = f.reader.Close() // it has only been read
+		}
+	}
+}
+
+// Tensor looks up a global tensor.
+func (s *Step) Tensor(name string) (Tensor, bool) {
+	g, ok := s.groups[name]
+	if !ok {
+		return Tensor{}, false
+	}
+	return Tensor{name, g.DType, g.Shape}, true
+}
+
+// Tensors returns the global tensors by name.
+func (s *Step) Tensors() []Tensor {
+	list := make([]Tensor, 0, len(s.groups))
+	for name, g := range s.groups {
+		list = append(list, Tensor{name, g.DType, g.Shape})
+	}
+	return sortTensors(list)
+}
+
+func sortTensors(list []Tensor) []Tensor {
+	slices.SortFunc(list, func(a, b Tensor) int { return strings.Compare(a.Name, b.Name) })
+	return list
+}
+
+// Rank returns the tensors, by name, and the values that a rank marked as its own.
+func (s *Step) Rank(ctx context.Context, rank int) ([]Tensor, map[string]json.RawMessage, error) {
+	x, err := s.index(ctx, rank)
+	if err != nil {
+		return nil, nil, err
+	}
+	var list []Tensor
+	for _, f := range x.Files {
+		for _, p := range f.Pieces {
+			if p.PerRank {
+				list = append(list, Tensor{p.Name, p.DType, p.Shape})
+			}
+		}
+	}
+	return sortTensors(list), x.Values, nil
+}
+
+func (s *Step) index(ctx context.Context, rank int) (*rankIndex, error) {
+	if rank < 0 || rank >= s.Manifest.WorldSize {
+		return nil, fmt.Errorf("step %d has no rank %d: its world size is %d", s.Manifest.Step, rank, s.Manifest.WorldSize)
+	}
+	s.mu.Lock()
+	x := s.ranks[rank]
+	s.mu.Unlock()
+	if x != nil {
+		return x, nil
+	}
+
+	name := s.name(IndexName(rank))
+	data, err := s.store.Get(ctx, name, MaxIndex)
+	if err == nil && Checksum(data) != s.Manifest.indexSum(rank) {
+		err = damaged(name, "its checksum is not the one in the manifest")
+	}
+	if err != nil {
+		return nil, s.explain(ctx, AsDamage(name, err))
+	}
+	x = new(rankIndex)
+	if x.Index, err = ParseIndex(name, data); err != nil {
+		return nil, err
+	}
+	x.byName = map[string][]storedPiece{}
+	for i := range x.Files {
+		f := &dataFile{File: &x.Files[i], step: s, name: s.name(FileName(rank, i)), block: x.BlockSize}
+		f.reader = s.store.Open(f.name)
+		x.files = append(x.files, f)
+		for j := range f.Pieces {
+			p := &f.Pieces[j]
+			x.byName[p.Name] = append(x.byName[p.Name], storedPiece{p, f})
+		}
+	}
+
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.ranks[rank] == nil {
+		s.ranks[rank] = x
+	}
+	return s.ranks[rank], nil
+}
+
+// Shared is the [Want.Rank] of a global tensor.
+const Shared = -1
+
+// A Want asks for part of a tensor.
+type Want struct {
+	Name string
+	Box  Box
+	Rank int // whose own tensor it is, or Shared
+}
+
+// Views finds the pieces of each want, for [pieces.NewReader]. It reads only the
+// indexes that these need, and checks the size and header of each of their files.
+func (s *Step) Views(ctx context.Context, wants []Want) ([]pieces.View, error) {
+	holders, indexes := make([][]int, len(wants)), map[int]bool{}
+	for i, w := range wants {
+		if holders[i] = []int{w.Rank}; w.Rank == Shared {
+			g := s.groups[w.Name]
+			if g == nil || !within(w.Box, g.Shape) {
+				return nil, fmt.Errorf("step %d has no tensor %.200q that holds shape %v at %v", s.Manifest.Step, w.Name, w.Box.Shape, w.Box.Start)
+			}
+			holders[i] = g.Holders(g.Shape, w.Box)
+		}
+		for _, rank := range holders[i] {
+			indexes[rank] = true
+		}
+	}
+	if err := each(ctx, s, indexes, func(ctx context.Context, rank int) error {
+		_, err := s.index(ctx, rank)
+		return err
+	}); err != nil {
+		return nil, err
+	}
+
+	views, files := make([]pieces.View, len(wants)), map[*dataFile]bool{}
+	for i, w := range wants {
+		var err error
+		if views[i], err = s.view(w, holders[i], files); err != nil {
+			return nil, err
+		}
+	}
+	return views, each(ctx, s, files, func(ctx context.Context, f *dataFile) error { return s.explain(ctx, f.checkHeader(ctx)) })
+}
+
+// view needs the holders' indexes to be loaded. It adds the files that it uses.
+func (s *Step) view(w Want, holders []int, files map[*dataFile]bool) (pieces.View, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	v, g := pieces.View{Name: w.Name, Box: w.Box}, s.groups[w.Name]
+	if w.Rank != Shared {
+		own := s.ranks[w.Rank].byName[w.Name]
+		if len(own) == 0 || !own[0].PerRank || !within(w.Box, own[0].Shape) {
+			return v, fmt.Errorf("rank %d of step %d has no tensor %.200q of its own that holds shape %v", w.Rank, s.Manifest.Step, w.Name, w.Box.Shape)
+		}
+		g = &Group{DType: own[0].DType, Shape: own[0].Shape}
+	}
+	v.DType = g.DType
+	for _, rank := range holders {
+		for _, p := range s.ranks[rank].byName[w.Name] {
+			if p.DType != g.DType || !slices.Equal(p.GlobalShape(), g.Shape) || p.PerRank != (w.Rank != Shared) {
+				return v, damaged(s.name(IndexName(rank)), "it disagrees with the manifest about tensor %.200q", w.Name)
+			}
+			if box := p.Box(); overlap(box, w.Box) {
+				v.Pieces = append(v.Pieces, pieces.Piece{Box: box, File: p.file, Offset: p.Offset})
+			} else if !slices.Contains(g.Shape, 0) {
+				continue
+			}
+			files[p.file] = true
+		}
+	}
+	return v, nil
+}
+
+// each calls do for each key, as many at once as the store likes.
+func each[K comparable](ctx context.Context, s *Step, keys map[K]bool, do func(context.Context, K) error) error {
+	group, ctx := errgroup.WithContext(ctx)
+	group.SetLimit(max(s.store.Hints().Requests, 1))
+	for key := range keys {
+		group.Go(func() error { return do(ctx, key) })
+	}
+	return group.Wait()
+}

@@ -1,0 +1,213 @@
+package format
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"path"
+	"slices"
+	"sort"
+	"sync"
+	"sync/atomic"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/offstage-go/offstage/internal/objects"
+	"github.com/offstage-go/offstage/internal/safetensors"
+)
+
+const maxHeader = safetensors.MaxHeader + safetensors.Align
+
+// A Layout is what one rank's files have in common from save to save: their
+// pieces and their headers. It is immutable, and goroutines may share it.
+type Layout struct {
+	rank  int
+	files []File // without DataSums
+	heads [][]byte
+}
+
+// NewLayout prepares one file for each list of pieces, which it keeps and may
+// change. The pieces of a file must fill its data in order.
+func NewLayout(rank int, files [][]Piece) (*Layout, error) {
+	l := &Layout{rank: rank}
+	for _, list := range files {
+		f := File{Pieces: list}
+		entries, starts := make([]safetensors.Entry, 0, len(list)), make([][]int, 0, len(list))
+		for i := range list {
+			p := &list[i]
+			f.DataSize += p.Size
+			switch {
+			case p.PerRank:
+			case p.Global != nil && (slices.Contains(p.Global, 0) || slices.Equal(p.Shape, p.Global)):
+				p.Shape, p.Global, p.Start = p.Global, nil, nil
+			case p.Global != nil && p.Size == 0:
+				continue // it would stretch the shape that PyTorch infers
+			}
+			entries = append(entries, safetensors.Entry{Name: HeaderName(p.Name, rank, p.PerRank), DType: p.DType, Shape: p.Shape, Offset: p.Offset, Size: p.Size})
+			starts = append(starts, p.Start)
+		}
+		head, err := safetensors.Encode(entries, map[string]string{
+			"format":                "pt",
+			safetensors.ShardingKey: safetensors.EncodeSharding(entries, starts),
+		})
+		if err != nil {
+			return nil, err
+		}
+		f.HeaderSize, f.HeaderSums = int64(len(head)), blockSums(head, BlockSize)
+		l.files, l.heads = append(l.files, f), append(l.heads, head)
+	}
+	return l, nil
+}
+
+// Pieces returns the pieces of all files in order. Their shapes must not change.
+func (l *Layout) Pieces() []Piece {
+	var all []Piece
+	for _, f := range l.files {
+		all = append(all, f.Pieces...)
+	}
+	return all
+}
+
+// Size returns the bytes of data in all files.
+func (l *Layout) Size() (n int64) {
+	for _, f := range l.files {
+		n += f.DataSize
+	}
+	return n
+}
+
+// PieceSums gathers the checksum of each piece of a layout from its chunks, for
+// comparing replicas. Goroutines may share it.
+type PieceSums struct {
+	layout *Layout
+	files  []sums
+}
+
+// NewPieceSums returns sums that have seen no data.
+func NewPieceSums(l *Layout) *PieceSums {
+	s := &PieceSums{l, make([]sums, len(l.files))}
+	for i, f := range l.files {
+		s.files[i].list = make([]uint32, len(f.Pieces))
+	}
+	return s
+}
+
+// Add enters the bytes at an offset in a file's data. Each byte is added once.
+func (s *PieceSums) Add(file int, offset int64, data []byte) {
+	list := s.layout.files[file].Pieces
+	i := sort.Search(len(list), func(i int) bool { return list[i].Offset+list[i].Size > offset })
+	for ; len(data) > 0; i++ {
+		left := list[i].Offset + list[i].Size - offset
+		n := min(left, int64(len(data)))
+		s.files[file].add(i, data[:n], left-n)
+		data, offset = data[n:], offset+n
+	}
+}
+
+// List returns the checksums in the order of [Layout.Pieces], once no Add runs.
+func (s *PieceSums) List() []uint32 {
+	var all []uint32
+	for i := range s.files {
+		all = append(all, s.files[i].list...)
+	}
+	return all
+}
+
+// A Writer writes one rank's files and index into a step's folder. A file is open
+// only from its first chunk to its last.
+type Writer struct {
+	store  objects.Store
+	folder string
+	layout *Layout
+	chunk  int
+	files  []fileWriter
+	syncs  errgroup.Group
+}
+
+type fileWriter struct {
+	create  sync.Once
+	out     objects.Writer
+	err     error
+	written atomic.Int64
+	sums    sums
+}
+
+// NewWriter does no I/O. Every chunk but a file's last must have the given size.
+func NewWriter(store objects.Store, folder string, l *Layout, chunk int) *Writer {
+	w := &Writer{store: store, folder: folder, layout: l, chunk: chunk, files: make([]fileWriter, len(l.files))}
+	w.syncs.SetLimit(8)
+	for i, f := range l.files {
+		w.files[i].sums.list = make([]uint32, blocks(f.DataSize, BlockSize))
+	}
+	return w
+}
+
+// Write stores the chunk at an offset in a file's data, and does not keep it.
+// Calls may be concurrent, and must be started in order.
+func (w *Writer) Write(ctx context.Context, file int, offset int64, data []byte) error {
+	f, spec := &w.files[file], &w.layout.files[file]
+	f.create.Do(func() {
+		outline := objects.Outline{Head: w.layout.heads[file], Body: spec.DataSize, Chunk: w.chunk}
+		f.out, f.err = w.store.Create(ctx, w.name(FileName(w.layout.rank, file)), outline)
+	})
+	if f.err != nil {
+		return f.err
+	}
+	for at, rest := offset, data; len(rest) > 0; {
+		left := min(BlockSize-at%BlockSize, spec.DataSize-at)
+		n := min(left, int64(len(rest)))
+		f.sums.add(int(at/BlockSize), rest[:n], left-n)
+		at, rest = at+n, rest[n:]
+	}
+	if len(data) > 0 {
+		if err := f.out.Write(ctx, offset, data); err != nil {
+			return err
+		}
+	}
+	if f.written.Add(int64(len(data))) == spec.DataSize {
+		// In the background, so that the chunk's slot is free during the sync.
+		w.syncs.Go(func() error { return f.out.Finish(context.WithoutCancel(ctx)) })
+	}
+	return nil
+}
+
+// Finish writes the index, with the rank's own values, and returns it once it and
+// all files are durable. Every Write must have returned.
+func (w *Writer) Finish(ctx context.Context, values map[string]json.RawMessage) ([]byte, error) {
+	x := Index{BlockSize: BlockSize, Files: slices.Clone(w.layout.files), Values: values}
+	for i := range x.Files {
+		f := &w.files[i]
+		if n := f.written.Load(); n != x.Files[i].DataSize {
+			return nil, fmt.Errorf("%s got %d of its %d bytes", FileName(w.layout.rank, i), n, x.Files[i].DataSize)
+		}
+		if f.out == nil { // it has no data, so it got no chunk
+			if err := w.Write(ctx, i, 0, nil); err != nil {
+				return nil, err
+			}
+		}
+		x.Files[i].DataSums = f.sums.list
+	}
+	index, err := x.Encode()
+	if err == nil {
+		err = w.store.Put(ctx, w.name(IndexName(w.layout.rank)), index)
+	}
+	if syncErr := w.syncs.Wait(); syncErr != nil {
+		return nil, syncErr
+	}
+	return index, err
+}
+
+// Abort removes the rank's files, finished or not. Every Write must have returned.
+func (w *Writer) Abort(ctx context.Context) error {
+	_ = w.syncs.Wait() // the files are about to go, synced or not
+	errs := []error{w.store.Remove(ctx, w.name(IndexName(w.layout.rank)))}
+	for i := range w.files {
+		if f := &w.files[i]; f.out != nil && f.err == nil {
+			errs = append(errs, f.out.Abort(ctx), w.store.Remove(ctx, w.name(FileName(w.layout.rank, i))))
+		}
+	}
+	return errors.Join(errs...)
+}
+
+func (w *Writer) name(file string) string { return path.Join(w.folder, file) }
