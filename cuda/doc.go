@@ -1,0 +1,20 @@
+// Package cuda is a thin binding of NVIDIA's CUDA runtime, versions 12 and 13:
+// devices, memory, streams, events and asynchronous copies. It is empty without
+// the build tag cuda. Programs that should also run elsewhere use package device.
+//
+// It builds with a C compiler alone and loads libcudart on first use, so a
+// binary starts on a host without CUDA and gets an error that says what is
+// missing. The library is the first of these that works with the driver:
+//
+//  1. the file that OFFSTAGE_CUDART names, and then no other;
+//  2. a libcudart.so.13 or libcudart.so.12 that the process has loaded already;
+//  3. either of them on the dynamic linker's path;
+//  4. either under $CUDA_HOME, $CUDA_PATH, $CONDA_PREFIX or /usr/local/cuda.
+//
+// Any goroutine may call anything. A call leaves its thread's current device and
+// context as it found them, except for Device.MakeCurrent, and only Open creates
+// a context.
+//
+// A list of copies uses the runtime's batch copy where there is one. Setting
+// OFFSTAGE_CUDA_BATCH=0 turns that off.
+package cuda
