@@ -6,6 +6,7 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"unsafe"
 )
 
 // A Buffer is a range of a device's memory, or of host memory pinned for it. It
@@ -16,19 +17,28 @@ type Buffer struct {
 	size  int
 }
 
-// A block is the memory that a buffer and its slices share.
+// A block is the memory that a buffer and its slices share. It is never reused,
+// so that a stale buffer stays an error, and small, since it is the one thing
+// that a cached Alloc leaves for the garbage collector.
 type block struct {
 	whole   Buffer
 	state   atomic.Int64 // holds, plus the freed bit
 	dev     *Device
 	base    uintptr // of the driver's allocation
-	host    []byte  // the memory, if the host can address it
+	host    *byte   // the memory, if the host can address it
 	pinned  bool
 	foreign bool
 
-	mu      sync.Mutex
+	mu    sync.Mutex
+	lease *lease // nil once the memory has gone back
+}
+
+// A lease is what a block needs only while it has its memory.
+type lease struct {
+	label   string
 	streams []*Stream    // those that were given the memory
-	free    func() error // gives it back; nil once that is done
+	extent  *extent      // its place in the cache, or else
+	free    func() error // what gives it back to the driver
 }
 
 const freed = 1 << 62
@@ -61,7 +71,7 @@ func (b *Buffer) Bytes() []byte {
 		return nil
 	}
 	at := int(b.addr - b.block.whole.addr)
-	return b.block.host[at : at+b.size : at+b.size]
+	return unsafe.Slice(b.block.host, at+b.size)[at:]
 }
 
 // Err says why the buffer cannot be used, or returns nil.
@@ -114,8 +124,9 @@ func (b *Buffer) Release() error {
 }
 
 // Free gives up the buffer and all its slices. Copies that [Stream.Copy] has
-// queued on it still complete. Memory from [Device.Wrap] or [Device.Pin] stays
-// its owner's.
+// queued on it still complete, as does work declared with [Buffer.UsedBy]. Free
+// waits for that work unless the memory goes back to the cache. Memory from
+// [Device.Wrap] or [Device.Pin] stays its owner's.
 func (b *Buffer) Free() error {
 	if err := b.Err(); err != nil {
 		return fmt.Errorf("device: freeing: %w", err)
@@ -132,28 +143,30 @@ func (b *Buffer) Free() error {
 	return nil
 }
 
-func (b *block) usedBy(s *Stream) {
+// destroy gives the memory back, to be reused once the streams that used it are
+// done. A second call returns when the first has.
+func (b *block) destroy() (err error) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if !slices.Contains(b.streams, s) {
-		b.streams = append(b.streams, s)
+	c, l := b.dev.core, b.lease
+	switch {
+	case l == nil:
+	case l.extent != nil:
+		var fences []fence
+		for _, s := range l.streams {
+			event, failed := s.mark()
+			if err = errors.Join(err, failed); event != nil {
+				fences = append(fences, fence{stream: s, event: event})
+			}
+		}
+		l.streams = slices.Delete(l.streams, 0, len(l.streams))
+		c.memory.toCache(b, fences)
+	default:
+		for _, s := range l.streams {
+			err = errors.Join(err, s.settle())
+		}
+		err = errors.Join(err, c.memory.dismiss(b))
 	}
-}
-
-// destroy gives the memory back once the streams that used it are done.
-func (b *block) destroy() error {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	if b.free == nil {
-		return nil
-	}
-	var err error
-	for _, s := range b.streams {
-		err = errors.Join(err, s.settle())
-	}
-	err = errors.Join(err, b.free())
-	b.free, b.streams = nil, nil
-	c := b.dev.core
-	remove(c, c.blocks, b)
+	b.lease = nil
 	return c.wrap("freeing", err)
 }

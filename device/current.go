@@ -1,13 +1,124 @@
 package device
 
-import "errors"
+import (
+	"errors"
+	"fmt"
+	"os"
+	"strings"
 
-// Current opens the best device that is available: cuda, else xpu, else cpu.
+	"github.com/offstage-go/offstage/launch"
+)
+
+// overrides are the variables that name a device, in order of precedence.
+var overrides = []string{"OFFSTAGE_DEVICE", "TORCH_DEVICE_OVERRIDE"}
+
+// Current opens this rank's device, which is the one that [Choose] names when
+// given "". Each call returns a handle of its own, to be closed.
 func Current() (*Device, error) {
-	for _, s := range strategies() {
-		if _, err := s.devices(); err == nil {
-			return open(s, 0)
+	name, origin := override()
+	s, index, err := choose(name, origin)
+	if err != nil {
+		return nil, err
+	}
+	dev, err := open(s, index)
+	if err != nil && origin != "" {
+		err = fmt.Errorf("%s=%q: %w", origin, name, err)
+	}
+	return dev, err
+}
+
+// Choose returns the full name of this rank's device, for [Open]. It creates no
+// context.
+//
+// The request is a name such as "xpu" or "cuda:1", in any case. If it is empty,
+// the variable OFFSTAGE_DEVICE gives it, or else TORCH_DEVICE_OVERRIDE. With
+// neither, the type is the available one of highest priority: cuda, else xpu,
+// else cpu. A request that cannot be met is an error, never another device.
+//
+// Unless the request has an index, that is the local rank modulo the number of
+// visible devices. With several devices and several ranks, a local rank that
+// the launcher does not report is an error that matches [launch.ErrUnknown].
+func Choose(request string) (string, error) {
+	origin := ""
+	if strings.TrimSpace(request) == "" {
+		request, origin = override()
+	}
+	s, index, err := choose(request, origin)
+	if err != nil {
+		return "", err
+	}
+	return s.deviceName(index), nil
+}
+
+// override returns the device that the environment asks for, and the variable.
+func override() (name, variable string) {
+	for _, variable := range overrides {
+		if name := strings.TrimSpace(os.Getenv(variable)); name != "" {
+			return name, variable
 		}
 	}
-	return nil, errors.New("device: none is available")
+	return "", ""
+}
+
+func choose(request, variable string) (Strategy, int, error) {
+	if request == "" {
+		return chooseBest()
+	}
+	s, index, err := chooseNamed(request)
+	switch {
+	case err == nil:
+	case variable != "":
+		err = fmt.Errorf("device: %s=%q: %w", variable, request, err)
+	default:
+		err = fmt.Errorf("device %q: %w", request, err)
+	}
+	return s, index, err
+}
+
+func chooseBest() (Strategy, int, error) {
+	for _, s := range strategies() {
+		if infos, err := s.devices(); err == nil {
+			index, err := rankIndex(s, len(infos))
+			if err != nil {
+				err = fmt.Errorf("device: %w", err)
+			}
+			return s, index, err
+		}
+	}
+	return Strategy{}, 0, errors.New("device: none is available")
+}
+
+func chooseNamed(request string) (Strategy, int, error) {
+	s, index, err := parseName(request)
+	if err != nil {
+		return s, 0, err
+	}
+	infos, err := s.devices()
+	if err != nil {
+		return s, 0, err
+	}
+	if index >= 0 {
+		return s, index, checkIndex(index, len(infos))
+	}
+	index, err = rankIndex(s, len(infos))
+	return s, index, err
+}
+
+func rankIndex(s Strategy, visible int) (int, error) {
+	job, err := launch.Detect()
+	if err != nil || visible == 1 {
+		return 0, err
+	}
+	local, err := job.NeedLocalRank()
+	if err != nil {
+		return 0, fmt.Errorf("choosing among %d %s devices: %w, or name one as in OFFSTAGE_DEVICE=%[2]s:0", visible, s.Name, err)
+	}
+	return local % visible, nil
+}
+
+func checkIndex(index, visible int) error {
+	if index >= visible {
+		return fmt.Errorf("no such index: %d visible, from 0", visible)
+	}
+	return nil
 }

@@ -23,7 +23,17 @@ func (d *Device) Type() string { return d.core.strategy.Name }
 // Index returns the device's place among the visible ones of its type.
 func (d *Device) Index() int { return d.core.index }
 
-// Info describes the device.
+// Count returns how many devices of its type are visible.
+func (d *Device) Count() int {
+	infos, _ := d.core.strategy.devices() // they were listed when it was opened
+	return len(infos)
+}
+
+// Collective names the library that collectives go through on this type of
+// device: "nccl", "ccl" or "gloo", or what a [Strategy] says.
+func (d *Device) Collective() string { return d.core.strategy.Collective }
+
+// Info describes the device, including the floating-point types it computes in.
 func (d *Device) Info() driver.Info { return d.core.drv.Info() }
 
 // Same reports whether the two are handles to one open device.

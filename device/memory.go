@@ -1,6 +1,7 @@
 package device
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"os"
@@ -10,34 +11,76 @@ import (
 )
 
 // An AllocOption adjusts one allocation.
-type AllocOption struct{ label string }
+type AllocOption struct {
+	label    string
+	uncached bool
+}
 
 // Label says what the memory is for, to whoever tracks the device's memory.
-func Label(label string) AllocOption { return AllocOption{label} }
+func Label(label string) AllocOption { return AllocOption{label: label} }
 
-// Alloc returns size bytes of device memory, with undefined contents.
-func (d *Device) Alloc(size int, _ ...AllocOption) (*Buffer, error) {
-	return d.newBuffer("allocating", size, func(c *core, b *block) error {
-		addr, err := c.drv.Alloc(size)
-		if err != nil {
-			return err
+// Uncached gives the buffer a driver allocation of its own, of its exact size,
+// which Free returns to the driver for other runtimes to use. Pinned memory is
+// always like that.
+func Uncached() AllocOption { return AllocOption{uncached: true} }
+
+func merge(opts []AllocOption) (all AllocOption) {
+	for _, opt := range opts {
+		all = AllocOption{cmp.Or(opt.label, all.label), opt.uncached || all.uncached}
+	}
+	return all
+}
+
+// Alloc returns size bytes of device memory, aligned to 256 bytes, with undefined
+// contents.
+//
+// Memory comes from a cache, to which [Buffer.Free] returns it. When the driver
+// has no more, Alloc empties the cache and tries again, and then fails with an
+// [*OutOfMemoryError].
+func (d *Device) Alloc(size int, opts ...AllocOption) (*Buffer, error) {
+	b, opt := newBlock(d, size), merge(opts)
+	if opt.uncached || size <= 0 || size > maxBlock {
+		return d.newBuffer("allocating", b, opt.label, func(c *core) error { return c.allocUncached(b) })
+	}
+	if d.Err() == nil && d.core.memory.fromCache(b, opt.label) {
+		return &b.whole, nil
+	}
+	if err := d.do("allocating", func(c *core) error { return c.memory.fromDriver(c.drv, b, opt.label) }); err != nil {
+		return nil, err
+	}
+	return &b.whole, nil
+}
+
+func (c *core) allocUncached(b *block) error {
+	alloc := func() error {
+		addr, err := c.drv.Alloc(b.whole.size)
+		if err == nil {
+			b.setDevice(c, addr)
+			b.lease.free = func() error { return c.drv.Free(addr) }
 		}
-		b.setDevice(c, addr)
-		b.free = func() error { return c.drv.Free(addr) }
-		return nil
-	})
+		return err
+	}
+	return c.memory.retry(c.drv, b, alloc(), alloc)
+}
+
+// EmptyCache gives the driver all the cached memory that it can, first waiting for
+// the streams that still use freed buffers. A live buffer keeps the whole driver
+// allocation that it lies in.
+func (d *Device) EmptyCache() error {
+	return d.do("emptying the cache", func(c *core) error { return c.memory.empty(c.drv) })
 }
 
 // AllocHost returns size bytes of page-aligned host memory, pinned so that
 // copies to and from the device are asynchronous and at full speed.
-func (d *Device) AllocHost(size int, _ ...AllocOption) (*Buffer, error) {
-	return d.newBuffer("allocating pinned memory", size, func(c *core, b *block) error {
+func (d *Device) AllocHost(size int, opts ...AllocOption) (*Buffer, error) {
+	b := newBlock(d, size)
+	return d.newBuffer("allocating pinned memory", b, merge(opts).label, func(c *core) error {
 		mem, err := c.drv.AllocHost(size)
 		if err != nil {
-			return err
+			return fmt.Errorf("%d bytes: %w", size, err)
 		}
 		b.setPinned(mem)
-		b.free = func() error { return c.drv.FreeHost(mem) }
+		b.lease.free = func() error { return c.drv.FreeHost(mem) }
 		return nil
 	})
 }
@@ -45,8 +88,9 @@ func (d *Device) AllocHost(size int, _ ...AllocOption) (*Buffer, error) {
 // Pin pins page-aligned memory that lies outside the Go heap, such as a mapped
 // file. Free the buffer before unmapping it. The error matches
 // errors.ErrUnsupported if the driver cannot pin what it did not allocate.
-func (d *Device) Pin(mem []byte, _ ...AllocOption) (*Buffer, error) {
-	return d.newBuffer("pinning", len(mem), func(c *core, b *block) error {
+func (d *Device) Pin(mem []byte, opts ...AllocOption) (*Buffer, error) {
+	b := newBlock(d, len(mem))
+	return d.newBuffer("pinning", b, merge(opts).label, func(c *core) error {
 		pinner, ok := c.drv.(driver.Pinner)
 		if !ok {
 			return errors.ErrUnsupported
@@ -55,10 +99,10 @@ func (d *Device) Pin(mem []byte, _ ...AllocOption) (*Buffer, error) {
 			return errors.New("the memory does not start on a page")
 		}
 		if err := pinner.Pin(mem); err != nil {
-			return err
+			return fmt.Errorf("%d bytes: %w", len(mem), err)
 		}
 		b.setPinned(mem)
-		b.free = func() error { return pinner.Unpin(mem) }
+		b.lease.free = func() error { return pinner.Unpin(mem) }
 		return nil
 	})
 }
@@ -68,7 +112,7 @@ func (d *Device) Pin(mem []byte, _ ...AllocOption) (*Buffer, error) {
 // all use of the buffer. The buffer need not be freed.
 func (d *Device) Wrap(addr uintptr, size int) (*Buffer, error) {
 	b := newBlock(d, size)
-	b.foreign = true
+	b.foreign, b.lease = true, &lease{free: freeNothing}
 	err := d.do("wrapping memory", func(c *core) error {
 		wrapper, ok := c.drv.(driver.Wrapper)
 		switch {
@@ -91,26 +135,28 @@ func (d *Device) Wrap(addr uintptr, size int) (*Buffer, error) {
 	return &b.whole, nil
 }
 
+func freeNothing() error { return nil }
+
 func newBlock(d *Device, size int) *block {
-	b := &block{dev: d, free: func() error { return nil }}
-	b.whole = Buffer{block: b, size: size}
+	b := &block{dev: d}
+	b.whole.block, b.whole.size = b, size
 	return b
 }
 
-// newBuffer returns a buffer that the device owns, whose memory comes from fill
-// unless it is empty.
-func (d *Device) newBuffer(op string, size int, fill func(*core, *block) error) (*Buffer, error) {
-	b := newBlock(d, size)
+// newBuffer returns a buffer outside the cache that the device owns, whose memory
+// comes from fill unless it is empty.
+func (d *Device) newBuffer(op string, b *block, label string, fill func(*core) error) (*Buffer, error) {
+	b.lease = &lease{label: label, free: freeNothing}
 	err := d.do(op, func(c *core) error {
-		if size < 0 {
-			return fmt.Errorf("the size %d is negative", size)
+		if b.whole.size < 0 {
+			return fmt.Errorf("the size %d is negative", b.whole.size)
 		}
-		if size > 0 {
-			if err := fill(c, b); err != nil {
-				return fmt.Errorf("%d bytes: %w", size, err)
+		if b.whole.size > 0 {
+			if err := fill(c); err != nil {
+				return err
 			}
 		}
-		add(c, c.blocks, b)
+		c.memory.admit(b)
 		return nil
 	})
 	if err != nil {
@@ -122,10 +168,10 @@ func (d *Device) newBuffer(op string, size int, fill func(*core, *block) error) 
 func (b *block) setDevice(c *core, addr uintptr) {
 	b.whole.addr, b.base = addr, addr
 	if mapper, ok := c.drv.(driver.HostMapper); ok {
-		b.host = mapper.HostBytes(addr, b.whole.size)
+		b.host = &mapper.HostBytes(addr, b.whole.size)[0]
 	}
 }
 
 func (b *block) setPinned(mem []byte) {
-	b.whole.addr, b.base, b.host, b.pinned = hostmem.Addr(mem), hostmem.Addr(mem), mem, true
+	b.whole.addr, b.base, b.host, b.pinned = hostmem.Addr(mem), hostmem.Addr(mem), &mem[0], true
 }

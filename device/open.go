@@ -17,13 +17,15 @@ type core struct {
 	strategy Strategy
 	index    int
 	drv      driver.Device
-	handles  int // guarded by opened
+	profiler driver.Profiler // drv, or nil
+	handles  int             // guarded by opened
 	gate     gate
+	memory   *allocator
+	profile  capture
 
 	mu       sync.Mutex
 	streams  map[*Stream]struct{}
 	events   map[*Event]struct{}
-	blocks   map[*block]struct{}
 	transfer *Stream // for Upload and Download, made on first use
 }
 
@@ -41,7 +43,8 @@ var opened = struct {
 }{cores: map[coreKey]*core{}}
 
 // Open opens a device by name, such as "cpu", "xpu" or "cuda:1". A name with no
-// index means the first. Handles to one device share its memory and streams.
+// index means the first, whatever the rank: see [Choose].
+// Handles to one device share its memory and streams.
 func Open(name string) (*Device, error) {
 	s, index, err := parseName(name)
 	if err != nil {
@@ -56,8 +59,8 @@ func open(s Strategy, index int) (*Device, error) {
 		if err != nil {
 			return nil, 0, err
 		}
-		if index >= len(infos) {
-			return nil, 0, fmt.Errorf("no such index: %d visible, from 0", len(infos))
+		if err := checkIndex(index, len(infos)); err != nil {
+			return nil, 0, err
 		}
 		drv, err := s.Backend.Open(index)
 		return drv, index, err
@@ -104,12 +107,10 @@ func share(s Strategy, key coreKey, open func() (driver.Device, int, error)) (*D
 			return nil, err
 		}
 		c = &core{
-			key: key, name: fmt.Sprintf("%s:%d", s.Name, index), strategy: s, index: index, drv: drv,
-			streams: map[*Stream]struct{}{}, events: map[*Event]struct{}{}, blocks: map[*block]struct{}{},
+			key: key, name: s.deviceName(index), strategy: s, index: index, drv: drv, memory: newAllocator(),
+			streams: map[*Stream]struct{}{}, events: map[*Event]struct{}{},
 		}
-		if s.Name == cpuName {
-			c.name = cpuName
-		}
+		c.profiler, _ = drv.(driver.Profiler)
 		opened.cores[key] = c
 	}
 	c.handles++
@@ -151,16 +152,13 @@ func (d *Device) Close() error {
 }
 
 func (c *core) release() error {
-	var errs []error
+	errs := []error{c.wrap("stopping the profiler", c.stopProfiler())}
 	for _, s := range members(c, c.streams) {
 		errs = append(errs, s.Close())
 	}
+	errs = append(errs, c.wrap("releasing memory", c.memory.close(c.drv)))
 	for _, e := range members(c, c.events) {
 		errs = append(errs, e.Close())
-	}
-	for _, b := range members(c, c.blocks) {
-		b.state.Or(freed)
-		errs = append(errs, b.destroy())
 	}
 	return errors.Join(append(errs, c.wrap("closing", c.drv.Close()))...)
 }

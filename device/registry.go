@@ -17,7 +17,10 @@ type Strategy struct {
 	Name       string // in lower case, as in "cuda"
 	Priority   int    // Current takes the highest that is available
 	Collective string // the library that its collectives go through, as in "nccl"
-	Backend    driver.Backend
+
+	// Backend's Devices is the check of availability. Its Open gets the index
+	// that the rank implies, so all ranks share a backend's only device.
+	Backend driver.Backend
 }
 
 var registry = struct {
@@ -71,6 +74,13 @@ func (s Strategy) devices() ([]driver.Info, error) {
 		err = errors.New("no device is visible")
 	}
 	return infos, err
+}
+
+func (s Strategy) deviceName(index int) string {
+	if s.Name == cpuName {
+		return cpuName
+	}
+	return fmt.Sprintf("%s:%d", s.Name, index)
 }
 
 // A Backend is what one strategy finds on this host.

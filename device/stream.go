@@ -3,6 +3,7 @@ package device
 import (
 	"errors"
 	"fmt"
+	"sync/atomic"
 
 	"github.com/offstage-go/offstage/device/driver"
 )
@@ -14,6 +15,10 @@ type Stream struct {
 	drv     driver.Stream
 	foreign bool
 	gate    gate
+
+	hadMemory atomic.Bool // some block lists it
+	drained   atomic.Bool // closed, with no work left
+	parting   *Event      // set by Close if work may be left
 }
 
 // NewStream returns a stream that waits for no other unless told to.
@@ -146,7 +151,11 @@ func (s *Stream) Synchronize() error {
 // settle is Synchronize for a stream that may have been closed meanwhile.
 func (s *Stream) settle() error {
 	if !s.gate.enter() {
-		return s.Close() // waits for the Close that is under way
+		err := s.Close() // waits for the Close that is under way
+		if s.parting != nil {
+			err = errors.Join(err, s.parting.await())
+		}
+		return err
 	}
 	defer s.gate.leave()
 	return s.drv.Synchronize()
@@ -161,7 +170,10 @@ func (s *Stream) Close() error {
 	return s.gate.close(func() (err error) {
 		if !s.foreign {
 			err = s.drv.Synchronize()
+		} else if s.hadMemory.Load() {
+			err = s.part()
 		}
+		s.drained.Store(s.parting == nil)
 		err = errors.Join(err, s.drv.Close())
 		remove(s.core, s.core.streams, s)
 		return s.core.wrap("closing a stream", err)
