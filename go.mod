@@ -8,4 +8,8 @@ require (
 	golang.org/x/sys v0.51.0
 )
 
-require golang.org/x/sync v0.25.0
+require (
+	github.com/NVIDIA/go-nvml v0.12.9-0
+	github.com/dustin/go-humanize v1.1.0
+	golang.org/x/sync v0.25.0
+)
