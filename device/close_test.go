@@ -1,0 +1,51 @@
+package device_test
+
+import (
+	"errors"
+	"strings"
+	"testing"
+
+	"github.com/offstage-go/offstage/device"
+	"github.com/offstage-go/offstage/internal/testdev"
+)
+
+func TestTheLastCloseReleasesEverything(t *testing.T) {
+	// Each checks that the runtime holds nothing afterwards.
+	testdev.Each(t, func(t *testing.T, dev *device.Device) {
+		other := testdev.Open(t, dev.String())
+		s, cached, exact := newStream(t, dev), alloc(t, dev, mib), alloc(t, dev, mib, device.Uncached())
+		event, err := dev.NewEvent()
+		check(t, err)
+		pinned, err := dev.AllocHost(mib)
+		check(t, err)
+		check(t, dev.Close())
+
+		gone := alloc(t, other, mib)
+		check(t, errors.Join(s.Copy(cached, pinned), s.Copy(exact, cached), s.Copy(gone, exact), s.Record(event), gone.Free()))
+		check(t, other.Close())
+		for _, buf := range []*device.Buffer{cached, exact, pinned} {
+			if err := buf.Free(); !errors.Is(err, device.ErrFreed) {
+				t.Errorf("Free after Close: %v", err)
+			}
+		}
+		if s := dev.MemoryStats(); s.Reserved.Current != 0 || s.Active.Current != 0 || s.Pinned.Current != 0 {
+			t.Errorf("memory is still held: %+v", s)
+		}
+		if !errors.Is(s.Synchronize(), device.ErrClosed) || !errors.Is(event.Synchronize(), device.ErrClosed) {
+			t.Error("a stream or an event outlived its device")
+		}
+	})
+}
+
+func TestAnotherDevicesThingsAreRefused(t *testing.T) {
+	dev, _ := openFake(t, 8*mib)
+	other := testdev.Open(t, "cpu")
+	s, own, alien := newStream(t, dev), alloc(t, dev, 1), alloc(t, other, 1)
+	event, err := other.NewEvent()
+	check(t, err)
+	for i, err := range []error{s.Copy(own, alien), s.Wait(event), s.Record(event), dev.Upload(alien, []byte{1}), alien.UsedBy(s)} {
+		if err == nil || !strings.Contains(err.Error(), "belongs to another device, cpu") {
+			t.Errorf("call %d: %v", i, err)
+		}
+	}
+}
