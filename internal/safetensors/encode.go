@@ -2,12 +2,16 @@ package safetensors
 
 import (
 	"encoding/binary"
+	"errors"
 	"fmt"
 	"maps"
 	"slices"
 	"strconv"
 	"unicode/utf8"
 )
+
+// ErrHeaderTooLarge matches Encode's refusal to pass MaxHeader.
+var ErrHeaderTooLarge = errors.New("too many tensors for one file")
 
 // Encode returns what comes before the data in a file: the length, and the JSON
 // padded with spaces so that the data starts at a multiple of Align. The entries
@@ -51,7 +55,7 @@ func Encode(entries []Entry, metadata map[string]string) ([]byte, error) {
 	}
 	n := len(b) - prefixLen
 	if n > MaxHeader {
-		return nil, fmt.Errorf("the header of %d tensors takes %d bytes, and safetensors allows %d: spread them over several files", len(entries), n, MaxHeader)
+		return nil, fmt.Errorf("%w: %d tensors need a header of %d bytes, and safetensors allows %d", ErrHeaderTooLarge, len(entries), n, MaxHeader)
 	}
 	binary.LittleEndian.PutUint64(b, uint64(n))
 	return b, nil
