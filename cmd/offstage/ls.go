@@ -1,0 +1,119 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/offstage-go/offstage/internal/catalog"
+	"github.com/offstage-go/offstage/internal/format"
+	"github.com/offstage-go/offstage/internal/objects"
+	"github.com/offstage-go/offstage/internal/source"
+)
+
+type stepReport struct {
+	Step      int64     `json:"step"`
+	Path      string    `json:"path"`
+	Committed time.Time `json:"committed,omitzero"`
+	Aside     string    `json:"aside,omitempty"`
+	Error     string    `json:"error,omitempty"`
+
+	err error
+}
+
+func newLsCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "ls ROOT",
+		Short: "List a root's committed steps",
+		Long: `List the committed steps of ROOT, oldest first. ROOT is a path, or s3://bucket/prefix.
+It reads only the commit records: "offstage verify" reads the steps.`,
+		Args: operands("ROOT"),
+	}
+	all, asJSON := cmd.Flags().Bool("all", false, "also list the steps that are set aside, and why"), jsonFlag(cmd)
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		place, err := source.Locate(cmd.Context(), args[0])
+		if err != nil {
+			return err
+		}
+		if !place.IsRoot() {
+			return fmt.Errorf(`%s is not a root: "offstage inspect" lists what it holds`, args[0])
+		}
+		steps := listSteps(cmd.Context(), place, *all)
+		var errs []error
+		for _, s := range steps {
+			errs = append(errs, s.err)
+		}
+		if *asJSON {
+			return errors.Join(append(errs, printJSON(cmd, steps))...)
+		}
+		if len(steps) == 0 {
+			notice(cmd, "%s has no committed step", args[0])
+			return nil
+		}
+		return errors.Join(append(errs, printSteps(newTable(cmd.OutOrStdout()), steps))...)
+	}
+	return cmd
+}
+
+func listSteps(ctx context.Context, root *source.Place, all bool) []stepReport {
+	keys, aside := root.Listing.Steps(), map[format.Key]bool{}
+	if all {
+		keep := map[format.Key]bool{}
+		for _, key := range keys {
+			keep[key] = true
+		}
+		for _, key := range root.Listing.Aside {
+			keep[key], aside[key] = true, true
+		}
+		keys = slices.DeleteFunc(slices.Clone(root.Listing.Records), func(k format.Key) bool { return !keep[k] })
+	}
+	steps := make([]stepReport, len(keys))
+	var g errgroup.Group
+	g.SetLimit(max(root.Store.Hints().Requests, 1))
+	for i, key := range keys {
+		g.Go(func() error {
+			steps[i] = describeStep(ctx, root.Store, key, aside[key])
+			return nil
+		})
+	}
+	_ = g.Wait() // each step keeps its own error
+	return slices.DeleteFunc(steps, func(s stepReport) bool { return errors.Is(s.err, catalog.ErrPruned) })
+}
+
+func describeStep(ctx context.Context, store objects.Store, key format.Key, aside bool) stepReport {
+	s := stepReport{Step: key.Step}
+	if info, err := store.Stat(ctx, key.RecordName()); err == nil {
+		s.Committed = info.Modified.Truncate(time.Second)
+	}
+	if aside {
+		reason, _ := store.Get(ctx, key.AsideName(), format.MaxRecord) // it is only a remark
+		s.Aside, _, _ = strings.Cut(string(reason), "\n")
+		s.Aside = cmp.Or(s.Aside, "no reason given")
+	}
+	record, err := catalog.ReadRecord(ctx, store, key)
+	if err != nil {
+		s.err, s.Error = err, err.Error()
+	} else {
+		s.Path = store.Location(record.Folder)
+	}
+	return s
+}
+
+func printSteps(t *table, steps []stepReport) error {
+	t.row("STEP", "COMMITTED", "PATH")
+	for _, s := range steps {
+		remark := ""
+		if s.Aside != "" {
+			remark = "set aside: " + s.Aside
+		}
+		t.row(s.Step, s.Committed.Local().Format(time.DateTime), cmp.Or(s.Path, "(unreadable)"), remark)
+	}
+	return t.flush()
+}

@@ -1,0 +1,117 @@
+// Offstage lists devices, measures them, and inspects, verifies and converts
+// checkpoints. Run "offstage help" for its commands.
+//
+// Results go to standard output. The exit status is 0 for success, 1 for a
+// failure or damage, and 2 for wrong usage.
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/signal"
+	"strings"
+	"syscall"
+
+	"github.com/spf13/cobra"
+)
+
+func main() {
+	// The first signal lets a command clear away what it began. A second one kills it.
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	context.AfterFunc(ctx, stop)
+	os.Exit(run(ctx, os.Args[1:], os.Stdout, os.Stderr))
+}
+
+func newRootCommand() *cobra.Command {
+	root := &cobra.Command{
+		Use:           "offstage",
+		Short:         "Checkpoint training state without stopping training",
+		Version:       version(),
+		SilenceErrors: true,
+		SilenceUsage:  true,
+	}
+	root.SetVersionTemplate("offstage {{.Version}}\n")
+	root.AddCommand(
+		newDevicesCommand(),
+		newExportCommand(),
+		newImportCommand(),
+		newInspectCommand(),
+		newLsCommand(),
+		newVerifyCommand(),
+		newVersionCommand(),
+	)
+	return root
+}
+
+// A usageError is a mistake on the command line that only the command can see.
+type usageError struct{ error }
+
+func usageErrorf(format string, args ...any) error { return usageError{fmt.Errorf(format, args...)} }
+
+// run carries out a command line, and returns the exit status.
+func run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
+	root, out := newRootCommand(), &checkedWriter{w: stdout}
+	root.SetArgs(append([]string{}, args...)) // given nil, cobra would read os.Args
+	root.SetOut(out)
+	root.SetErr(stderr)
+	if len(args) == 0 {
+		fmt.Fprint(stderr, root.UsageString())
+		return 2
+	}
+
+	// Whatever cobra refuses before a command runs is wrong usage.
+	began := false
+	for _, cmd := range root.Commands() {
+		runE := cmd.RunE
+		cmd.RunE = func(cmd *cobra.Command, args []string) error {
+			began = true
+			return runE(cmd, args)
+		}
+	}
+	cmd, err := root.ExecuteContextC(ctx)
+	_, misused := errors.AsType[usageError](err)
+	switch {
+	case err != nil && (misused || !began):
+		fmt.Fprintf(stderr, "offstage: %s\nRun \"%s --help\" for usage.\n", printableLines(strings.ReplaceAll(err.Error(), "\t", "  ")), cmd.CommandPath())
+		return 2
+	case errors.Is(err, context.Canceled) && ctx.Err() != nil:
+		err = errors.New("interrupted")
+	case err == nil && out.err == nil:
+		return 0
+	case err == nil:
+		err = out.err
+	}
+	fmt.Fprintf(stderr, "offstage: %s\n", printableLines(err.Error()))
+	return 1
+}
+
+// A checkedWriter keeps its first error, so that a lost result is a failure.
+type checkedWriter struct {
+	w   io.Writer
+	err error
+}
+
+func (c *checkedWriter) Write(p []byte) (n int, err error) {
+	if c.err == nil {
+		n, c.err = c.w.Write(p)
+	}
+	return n, c.err
+}
+
+// operands accepts exactly the named arguments.
+func operands(names ...string) cobra.PositionalArgs {
+	return func(_ *cobra.Command, args []string) error {
+		for i, name := range names {
+			if i >= len(args) || args[i] == "" {
+				return fmt.Errorf("%s is missing", name)
+			}
+		}
+		if len(args) > len(names) {
+			return fmt.Errorf("unexpected argument %q", args[len(names)])
+		}
+		return nil
+	}
+}

@@ -1,0 +1,62 @@
+package main
+
+import (
+	"os"
+	"time"
+
+	"github.com/schollz/progressbar/v3"
+	"github.com/spf13/cobra"
+	"golang.org/x/term"
+)
+
+// A progress is a bar on standard error, if that is a terminal, and otherwise
+// nothing. Goroutines may share it. A bar that cannot be drawn is no failure.
+type progress struct{ bar *progressbar.ProgressBar }
+
+// newProgress starts a bar that counts to total, of bytes or of something else.
+func newProgress(cmd *cobra.Command, label string, total int64, inBytes bool) progress {
+	f, ok := cmd.ErrOrStderr().(*os.File)
+	if !ok || total <= 0 || !term.IsTerminal(int(f.Fd())) || os.Getenv("TERM") == "dumb" {
+		return progress{}
+	}
+	return progress{progressbar.NewOptions64(total,
+		progressbar.OptionSetWriter(f),
+		progressbar.OptionSetDescription(printable(label)),
+		progressbar.OptionShowBytes(inBytes),
+		progressbar.OptionUseIECUnits(true),
+		progressbar.OptionSetWidth(20),
+		progressbar.OptionThrottle(100*time.Millisecond),
+		progressbar.OptionSetRenderBlankState(true),
+		progressbar.OptionClearOnFinish(),
+	)}
+}
+
+func (p progress) add(n int64) {
+	if p.bar != nil {
+		_ = p.bar.Add64(n)
+	}
+}
+
+// set takes a report of how far the work has come.
+func (p progress) set(done, total int64) {
+	if p.bar == nil {
+		return
+	}
+	if total > 0 && total != p.bar.GetMax64() {
+		p.bar.ChangeMax64(total)
+	}
+	_ = p.bar.Set64(done)
+}
+
+// Write counts bytes.
+func (p progress) Write(data []byte) (int, error) {
+	p.add(int64(len(data)))
+	return len(data), nil
+}
+
+// close wipes the bar off the terminal.
+func (p progress) close() {
+	if p.bar != nil {
+		_ = p.bar.Finish()
+	}
+}

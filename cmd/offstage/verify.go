@@ -1,0 +1,166 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/offstage-go/offstage/internal/catalog"
+	"github.com/offstage-go/offstage/internal/format"
+	"github.com/offstage-go/offstage/internal/source"
+)
+
+// The statuses of a verdict.
+const (
+	intact   = "ok"
+	readable = "readable" // well formed, with no checksums to hold it against
+	damaged  = "damaged"
+	pruned   = "pruned"
+	failed   = "failed"
+)
+
+type verdict struct {
+	Step   *int64         `json:"step,omitempty"`
+	Path   string         `json:"path"`
+	Status string         `json:"status"`
+	Damage []damageReport `json:"damage,omitempty"`
+	Error  string         `json:"error,omitempty"`
+
+	summary string
+}
+
+type damageReport struct {
+	File    string `json:"file"`
+	Problem string `json:"problem"`
+}
+
+func newVerifyCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "verify SOURCE",
+		Short: "Check every byte, and name what is damaged",
+		Long: `Check every byte of a step, or of every step in a root, and name what is damaged.
+Files from other programs have no checksums: they are checked for form, and read through.
+Nothing is changed.
+
+` + sourceHelp,
+		Args: operands("SOURCE"),
+	}
+	step, asJSON := numberFlag(cmd, "step", "the step of a root to check (default all)"), jsonFlag(cmd)
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		place, err := source.Locate(cmd.Context(), args[0])
+		if err != nil {
+			return err
+		}
+		keys := []format.Key{{Step: int64(*step)}}
+		if place.IsRoot() {
+			if keys, err = place.Steps(int64(*step)); err != nil {
+				return err
+			}
+		}
+		var verdicts []verdict
+		for _, key := range keys {
+			v := verify(cmd, place, args[0], key.Step)
+			if err := cmd.Context().Err(); err != nil {
+				return err
+			}
+			if verdicts = append(verdicts, v); !*asJSON {
+				fmt.Fprint(cmd.OutOrStdout(), v)
+			}
+		}
+		if *asJSON {
+			err = printJSON(cmd, verdicts)
+		}
+		return errors.Join(conclude(verdicts), err)
+	}
+	return cmd
+}
+
+func verify(cmd *cobra.Command, place *source.Place, location string, step int64) verdict {
+	v := verdict{Path: location, Status: readable}
+	if place.IsRoot() {
+		v.Step = &step
+	}
+	src, err := place.Open(cmd.Context(), step)
+	if err == nil {
+		defer src.Close()
+		if v.Path, v.summary = src.Location, summary(src.Tensors); src.Kind == source.Step {
+			v.Step, v.Status = &src.Step, intact
+		}
+		bar := newProgress(cmd, v.subject(), source.Size(src.Tensors), true)
+		defer bar.close()
+		err = src.Verify(cmd.Context(), bar.set)
+	}
+	for _, d := range damageIn(err) {
+		v.Damage = append(v.Damage, damageReport{place.Store.Location(d.File), d.Problem})
+	}
+	switch {
+	case errors.Is(err, catalog.ErrPruned):
+		v.Status = pruned
+	case v.Damage != nil:
+		v.Status = damaged
+	case err != nil:
+		v.Status, v.Error = failed, err.Error()
+	}
+	return v
+}
+
+// damageIn returns the damaged files in a tree of errors.
+func damageIn(err error) (all []*format.DamageError) {
+	if joined, ok := errors.AsType[interface {
+		error
+		Unwrap() []error
+	}](err); ok {
+		for _, err := range joined.Unwrap() {
+			all = append(all, damageIn(err)...)
+		}
+	} else if d, ok := errors.AsType[*format.DamageError](err); ok {
+		all = append(all, d)
+	}
+	return all
+}
+
+func (v verdict) subject() string {
+	if v.Step != nil {
+		return fmt.Sprint("step ", *v.Step)
+	}
+	return v.Path
+}
+
+func (v verdict) String() string {
+	detail := map[string]string{
+		intact:   " (" + v.summary + ")",
+		readable: " (" + v.summary + "), but it has no checksums",
+		pruned:   " while it was being read",
+	}[v.Status]
+	text := printable(v.subject()+": "+v.Status+detail) + "\n"
+	for _, d := range v.Damage {
+		text += "  " + printable(d.File+": "+d.Problem) + "\n"
+	}
+	return text
+}
+
+// conclude fails unless something was checked, and all that was checked is sound.
+func conclude(verdicts []verdict) error {
+	var errs []error
+	var bad []string
+	gone := 0
+	for _, v := range verdicts {
+		switch v.Status {
+		case failed:
+			errs = append(errs, errors.New(v.Error))
+		case damaged:
+			bad = append(bad, v.subject())
+		case pruned:
+			gone++
+		}
+	}
+	if bad != nil {
+		errs = append(errs, fmt.Errorf("found damage in %s", strings.Join(bad, ", ")))
+	}
+	if gone == len(verdicts) {
+		errs = append(errs, errors.New("nothing was checked, since a running job pruned it first: try again"))
+	}
+	return errors.Join(errs...)
+}
