@@ -1,0 +1,155 @@
+//go:build xpu
+
+package levelzero
+
+// #include "binding.h"
+import "C"
+
+import (
+	"fmt"
+	"slices"
+)
+
+// A Device is a GPU, or one tile of it. It holds no resources, and does not change.
+type Device struct {
+	handle C.uintptr_t
+	driver *driver
+	props  Properties
+	card   *Device // nil unless this came from Tiles
+	tiles  []*Device
+	tile   int        // its number on its card, or -1 for a whole card
+	group  C.uint32_t // the queue group for copies
+}
+
+// Properties describe a device. What its driver cannot tell stays zero.
+type Properties struct {
+	Name          string
+	UUID          [16]byte
+	DriverVersion string
+	PCIAddress    string // as in sysfs: "0000:3b:00.0"
+	Integrated    bool   // it shares the host's memory
+	CopyEngine    bool   // copies have an engine of their own, apart from kernels
+
+	Memory   int64 // total bytes
+	MaxAlloc int64 // the usual limit on one allocation, which Alloc can exceed
+
+	// Whether the device computes in each of these types.
+	Float16, BFloat16, Float64 bool
+}
+
+// Properties describes the device.
+func (d *Device) Properties() Properties { return d.props }
+
+// Tiles returns the device's sub-devices, if it has any.
+func (d *Device) Tiles() []*Device { return slices.Clone(d.tiles) }
+
+// Handle returns the ze_device_handle_t.
+func (d *Device) Handle() uintptr { return uintptr(d.handle) }
+
+// DriverHandle returns the ze_driver_handle_t.
+func (d *Device) DriverHandle() uintptr { return uintptr(d.driver.handle) }
+
+// Synchronize blocks until all work queued on the device is complete, whichever
+// runtime in the process queued it. Before Level Zero 1.14 there is no way to do
+// so, and the error matches errors.ErrUnsupported.
+func (d *Device) Synchronize() error {
+	return check("zeDeviceSynchronize", optional(C.oz_device_synchronize(d.handle)))
+}
+
+// covers reports whether a handle is that of the device or one of its tiles.
+func (d *Device) covers(handle C.uintptr_t) bool {
+	return handle == d.handle || slices.ContainsFunc(d.tiles, func(t *Device) bool { return t.handle == handle })
+}
+
+// describeAll keeps the GPUs among the handles.
+func (drv *driver) describeAll(handles []C.uintptr_t, card *Device) ([]*Device, error) {
+	var devices []*Device
+	for _, handle := range handles {
+		var p C.ze_device_properties_t
+		if err := check("zeDeviceGetProperties", C.oz_device_properties(handle, &p)); err != nil {
+			return nil, err
+		}
+		if p._type != C.ZE_DEVICE_TYPE_GPU {
+			continue
+		}
+		d := &Device{handle: handle, driver: drv, card: card, tile: -1, props: Properties{
+			Name:          C.GoString(&p.name[0]),
+			DriverVersion: drv.version,
+			Integrated:    p.flags&C.ZE_DEVICE_PROPERTY_FLAG_INTEGRATED != 0,
+			MaxAlloc:      int64(p.maxMemAllocSize),
+			BFloat16:      drv.bfloat16,
+		}}
+		for i, b := range p.uuid.id {
+			d.props.UUID[i] = byte(b)
+		}
+		if p.flags&C.ZE_DEVICE_PROPERTY_FLAG_SUBDEVICE != 0 {
+			d.tile = int(p.subdeviceId)
+		}
+		for _, read := range []func() error{d.readAbilities, d.readMemory, d.readEngines, d.readTiles} {
+			if err := read(); err != nil {
+				return nil, err
+			}
+		}
+		devices = append(devices, d)
+	}
+	return devices, nil
+}
+
+func (d *Device) readAbilities() error {
+	var pci C.ze_pci_ext_properties_t
+	if C.oz_pci(d.handle, &pci) == C.ZE_RESULT_SUCCESS { // an extension, which a driver may lack
+		a := pci.address
+		d.props.PCIAddress = fmt.Sprintf("%04x:%02x:%02x.%x", a.domain, a.bus, a.device, a.function)
+	}
+	var p C.ze_device_module_properties_t
+	if err := check("zeDeviceGetModuleProperties", C.oz_module_properties(d.handle, &p)); err != nil {
+		return err
+	}
+	d.props.Float16 = p.flags&C.ZE_DEVICE_MODULE_FLAG_FP16 != 0
+	d.props.Float64 = p.flags&C.ZE_DEVICE_MODULE_FLAG_FP64 != 0
+	return nil
+}
+
+func (d *Device) readMemory() error {
+	memories, err := enumerate("zeDeviceGetMemoryProperties", func(n *C.uint32_t, out *C.ze_device_memory_properties_t) C.ze_result_t {
+		return C.oz_memory_properties(d.handle, n, out)
+	})
+	for _, m := range memories {
+		d.props.Memory += int64(m.totalSize)
+	}
+	return err
+}
+
+// readEngines picks the first group that only copies, which is the main copy
+// engine, or else the first that can copy.
+func (d *Device) readEngines() error {
+	groups, err := enumerate("zeDeviceGetCommandQueueGroupProperties", func(n *C.uint32_t, out *C.ze_command_queue_group_properties_t) C.ze_result_t {
+		return C.oz_queue_groups(d.handle, n, out)
+	})
+	if err != nil {
+		return err
+	}
+	const copies, computes = C.ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COPY, C.ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COMPUTE
+	for _, want := range []C.uint32_t{copies, copies | computes} {
+		for i, g := range groups {
+			if g.flags&(copies|computes) == want && g.numQueues > 0 {
+				d.group, d.props.CopyEngine = C.uint32_t(i), want == copies
+				return nil
+			}
+		}
+	}
+	return fmt.Errorf("levelzero: %s has no engine that can copy", d.props.Name)
+}
+
+func (d *Device) readTiles() error {
+	if d.card != nil {
+		return nil
+	}
+	handles, err := enumerate("zeDeviceGetSubDevices", func(n *C.uint32_t, out *C.uintptr_t) C.ze_result_t {
+		return C.oz_tiles(d.handle, n, out)
+	})
+	if err == nil {
+		d.tiles, err = d.driver.describeAll(handles, d)
+	}
+	return err
+}

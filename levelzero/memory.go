@@ -1,0 +1,147 @@
+//go:build xpu
+
+package levelzero
+
+// #include "binding.h"
+import "C"
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"unsafe"
+)
+
+const deviceAlignment = 256
+
+// Alloc returns the address of size bytes of device memory, aligned to 256
+// bytes. The size may exceed [Properties.MaxAlloc] if the driver allows it. The
+// caller owns the memory until Free.
+func (c *Context) Alloc(size int) (uintptr, error) {
+	if err := c.canAlloc(size); err != nil {
+		return 0, err
+	}
+	var addr C.uintptr_t
+	if err := c.check("zeMemAllocDevice", C.oz_alloc_device(c.handle, c.device.handle, C.size_t(size), deviceAlignment, c.relaxed(size), &addr)); err != nil {
+		return 0, err
+	}
+	// A driver may put off finding the memory until its first use. This makes a
+	// shortage show here, where the caller can free some and try again.
+	if r := optional(C.oz_make_resident(c.handle, c.device.handle, addr, C.size_t(size))); r != unsupported {
+		if err := c.check("zeContextMakeMemoryResident", r); err != nil {
+			return 0, errors.Join(err, c.Free(uintptr(addr)))
+		}
+	}
+	return uintptr(addr), nil
+}
+
+// Free releases memory from Alloc that no queued work uses.
+func (c *Context) Free(addr uintptr) error {
+	if c.closed.Load() {
+		return ErrClosed
+	}
+	return c.check("zeMemFree", C.oz_free(c.handle, C.uintptr_t(addr)))
+}
+
+// AllocHost returns size bytes of page-aligned, pinned host memory, outside the
+// Go heap. The caller owns the memory until FreeHost.
+func (c *Context) AllocHost(size int) ([]byte, error) {
+	if err := c.canAlloc(size); err != nil {
+		return nil, err
+	}
+	p, err := c.allocHost(0, size)
+	if err != nil {
+		return nil, err
+	}
+	return unsafe.Slice((*byte)(p), size), nil
+}
+
+// FreeHost releases a slice from AllocHost that no queued work uses.
+func (c *Context) FreeHost(mem []byte) error { return c.Free(address(mem)) }
+
+// Pin makes host memory as fast to copy as that from AllocHost. The memory
+// starts on a page, lies outside the Go heap, shares no page with other pinned
+// memory, and stays mapped until Unpin. Where the driver cannot pin, the error
+// matches errors.ErrUnsupported.
+func (c *Context) Pin(mem []byte) error {
+	if err := c.canAlloc(len(mem)); err != nil {
+		return err
+	}
+	addr, page := address(mem), os.Getpagesize()
+	if addr%uintptr(page) != 0 {
+		return fmt.Errorf("levelzero: memory to pin must start on a page of %d bytes, and %#x does not", page, addr)
+	}
+	size := (len(mem) + page - 1) / page * page
+	if c.device.driver.memmap {
+		_, err := c.allocHost(addr, size)
+		return err
+	}
+	return c.check("zexDriverImportExternalPointer", C.oz_import(c.device.driver.importer, C.uintptr_t(addr), C.size_t(size)))
+}
+
+// Unpin takes a slice that was given to Pin and that no queued work uses.
+func (c *Context) Unpin(mem []byte) error {
+	if c.device.driver.memmap {
+		return c.FreeHost(mem)
+	}
+	return c.check("zexDriverReleaseImportedPointer", C.oz_release(c.device.driver.importer, C.uintptr_t(address(mem))))
+}
+
+// CheckMemory says why a range does not lie within one device or shared
+// allocation of this context that its device can use.
+func (c *Context) CheckMemory(addr uintptr, size int) error {
+	if err := c.usable(); err != nil {
+		return err
+	}
+	if addr == 0 || size < 0 {
+		return fmt.Errorf("levelzero: %d bytes at %#x are not a range of memory", size, addr)
+	}
+	var kind C.ze_memory_type_t
+	var owner C.uintptr_t
+	if err := c.check("zeMemGetAllocProperties", C.oz_alloc_properties(c.handle, C.uintptr_t(addr), &kind, &owner)); err != nil {
+		return err
+	}
+	switch d := c.device; kind {
+	case C.ZE_MEMORY_TYPE_UNKNOWN:
+		return fmt.Errorf("levelzero: %#x is not memory of this context: to use another runtime's memory, adopt its context", addr)
+	case C.ZE_MEMORY_TYPE_SHARED:
+	case C.ZE_MEMORY_TYPE_DEVICE:
+		if !d.covers(owner) && (d.card == nil || owner != d.card.handle) {
+			return fmt.Errorf("levelzero: %#x is memory of another device", addr)
+		}
+	default:
+		return fmt.Errorf("levelzero: %#x is host memory, not device memory", addr)
+	}
+	var base C.uintptr_t
+	var length C.size_t
+	if err := c.check("zeMemGetAddressRange", C.oz_address_range(c.handle, C.uintptr_t(addr), &base, &length)); err != nil {
+		return err
+	}
+	if left := uintptr(base) + uintptr(length) - addr; uintptr(size) > left {
+		return fmt.Errorf("levelzero: %d bytes at %#x pass the end of their allocation, which has %d left", size, addr, left)
+	}
+	return nil
+}
+
+func (c *Context) allocHost(existing uintptr, size int) (unsafe.Pointer, error) {
+	var p unsafe.Pointer
+	r := C.oz_alloc_host(c.handle, C.uintptr_t(existing), C.size_t(size), C.size_t(os.Getpagesize()), c.relaxed(size), &p)
+	return p, c.check("zeMemAllocHost", r)
+}
+
+func (c *Context) canAlloc(size int) error {
+	if size <= 0 {
+		return fmt.Errorf("levelzero: a size of %d bytes is not positive", size)
+	}
+	return c.usable()
+}
+
+// relaxed says whether an allocation must ask to exceed the device's limit.
+func (c *Context) relaxed(size int) C.int {
+	if int64(size) > c.device.props.MaxAlloc {
+		return 1
+	}
+	return 0
+}
+
+func address(mem []byte) uintptr { return uintptr(unsafe.Pointer(unsafe.SliceData(mem))) }
