@@ -1,0 +1,7 @@
+//go:build cuda
+
+package memtrack_test
+
+import "github.com/offstage-go/offstage/internal/cudasim"
+
+func init() { runtimeBytes["cuda"] = cudasim.DeviceBytes }
