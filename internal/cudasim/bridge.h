@@ -44,6 +44,7 @@ static int64_t count_calls(const char *name) { return sim.cudasim_calls(name); }
 static void fail(const char *name, int64_t nth, unsigned code, int repeat) { sim.cudasim_fail(name, nth, code, repeat); }
 static void heal(void) { sim.cudasim_heal(); }
 static void hold(uintptr_t stream, int change) { sim.cudasim_hold(stream, change); }
+static void await_in_flight(int64_t count) { sim.cudasim_await_in_flight(count); }
 static void limit(int64_t device, int64_t pinned) { sim.cudasim_limit(device, pinned); }
 static void set_attribute(unsigned attribute, int value) { sim.cudasim_set_attribute(attribute, value); }
 static void take_misuse(char *out, size_t len) { sim.cudasim_take_misuse(out, len); }

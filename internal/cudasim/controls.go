@@ -136,6 +136,9 @@ func HoldStream(handle uintptr) (release func()) {
 	return sync.OnceFunc(func() { C.hold(C.uintptr_t(handle), -1) })
 }
 
+// AwaitInFlight blocks until Counters.PeakInFlight has reached n.
+func AwaitInFlight(n int64) { C.await_in_flight(C.int64_t(n)) }
+
 // LimitMemory sets the bytes that each device can allocate in all.
 func LimitMemory(bytes int64) { C.limit(C.int64_t(bytes), -1) }
 

@@ -23,6 +23,7 @@ typedef struct {
 	X(void, cudasim_fail, (const char *name, int64_t nth, unsigned code, int repeat)) \
 	X(void, cudasim_heal, (void)) \
 	X(void, cudasim_hold, (uintptr_t stream, int change)) \
+	X(void, cudasim_await_in_flight, (int64_t count)) \
 	X(void, cudasim_limit, (int64_t device_bytes, int64_t pinned_bytes)) \
 	X(void, cudasim_set_attribute, (unsigned attribute, int value)) \
 	X(void, cudasim_take_misuse, (char *out, size_t len))

@@ -39,7 +39,7 @@ typedef struct {
 	size_t count;
 } event;
 
-static pthread_cond_t progress = PTHREAD_COND_INITIALIZER;
+static pthread_cond_t progress = PTHREAD_COND_INITIALIZER, submitted = PTHREAD_COND_INITIALIZER;
 static stream *running, *legacy[sim_devices];
 static int holds, moving;
 
@@ -203,6 +203,7 @@ unsigned submit(ocu_stream handle, transfer *list, size_t count) {
 	counters.copies += count;
 	counters.pageable_copies += pageable;
 	if (++counters.in_flight > counters.peak_in_flight) counters.peak_in_flight = counters.in_flight;
+	pthread_cond_broadcast(&submitted);
 	count_users(list, count, 1);
 	int blocks = pageable && list[0].kind == ocu_cudaMemcpyDeviceToHost;
 	point p = push(s, (operation){.list = list, .count = count});
@@ -358,5 +359,11 @@ void cudasim_hold(uintptr_t handle, int change) {
 	if (!handle) holds += change;
 	if (s) s->holds += change;
 	wake_all();
+	pthread_mutex_unlock(&lock);
+}
+
+void cudasim_await_in_flight(int64_t count) {
+	pthread_mutex_lock(&lock);
+	while (counters.peak_in_flight < count) pthread_cond_wait(&submitted, &lock);
 	pthread_mutex_unlock(&lock);
 }

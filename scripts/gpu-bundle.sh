@@ -1,0 +1,71 @@
+#!/usr/bin/env bash
+# Packs dist/offstage-gpu-bundle.tar.gz: all that a GPU host with no Go and no
+# network needs to test and benchmark Offstage. See docs/gpu-testing.md.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+go=${GO:-go}
+deps=${OFFSTAGE_DEPS:-$PWD/.deps}
+name=offstage-gpu-bundle
+archive=dist/$name.tar.gz
+limit=$((60 << 20))
+
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+out=$work/$name
+mkdir -p "$out/cuda/lib" dist
+rm -f "$archive"
+
+tags=cuda
+if echo '#include <level_zero/ze_api.h>' | ${CC:-gcc} ${CGO_CFLAGS:-} -fsyntax-only -xc - 2>/dev/null; then
+	tags=cuda,xpu
+else
+	echo "gpu-bundle: leaving out Intel GPUs, which need the Level Zero headers (libze-dev)" >&2
+fi
+build=(-tags "$tags" -ldflags "-s -w")
+
+$go build "${build[@]}" -o "$out/offstage" ./cmd/offstage
+if grep -qaE 'cudasim|zesim' "$out/offstage"; then
+	echo "gpu-bundle: the command links a simulated runtime" >&2
+	exit 1
+fi
+
+# The suites that use a GPU are those that set up a runtime. Each keeps its
+# package's path, with that package's test data beside it.
+module=$($go list -m)
+$go list -tags "$tags" -f '{{.ImportPath}} {{.TestImports}} {{.XTestImports}}' ./... |
+	awk '/ .*internal\/(testdev|cudasim|zesim)/ { print $1 }' |
+	while read -r package; do
+		dir=${package#"$module"/}
+		echo "gpu-bundle: building the tests of $dir"
+		$go test -c "${build[@]}" -o "$out/tests/$dir/suite.test" "$package"
+		if [ -d "$dir/testdata" ]; then cp -r "$dir/testdata" "$out/tests/$dir/"; fi
+	done
+cp -r testdata "$out/tests/"
+rm -rf "$out/tests/testdata/cudasim" "$out/tests/testdata/zesim"
+
+# Only the test binaries know to look here.
+for version in 13.0 12.8 12.0; do
+	testdata/cudasim/build.sh $version "$out/tests/simulated/$version"
+done
+
+# Many GPU hosts have the driver but no toolkit.
+for major in 12 13; do
+	if [ -e "$deps/cuda$major/lib/libcudart.so.$major" ]; then
+		cp -L "$deps/cuda$major/lib/libcudart.so.$major" "$out/cuda/lib/"
+	else
+		echo "gpu-bundle: leaving out NVIDIA's runtime $major (make deps installs it), so the host needs its own" >&2
+	fi
+done
+
+cp bench/peer.py "$out/"
+cp scripts/gpu-run.sh "$out/run.sh"
+cp docs/gpu-testing.md "$out/README.md"
+
+tar -C "$work" -czf "$work/packed" "$name"
+size=$(stat -c %s "$work/packed")
+if [ "$size" -ge "$limit" ]; then
+	echo "gpu-bundle: $size bytes is over the limit of $limit" >&2
+	exit 1
+fi
+mv "$work/packed" "$archive"
+echo "gpu-bundle: $archive, $((size >> 20)) MiB, with tags $tags"
