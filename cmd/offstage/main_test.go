@@ -15,7 +15,11 @@ func TestMain(m *testing.M) {
 
 // scriptCommands are the commands that scripts have beyond testscript's own.
 var scriptCommands = map[string]func(ts *testscript.TestScript, neg bool, args []string){
-	"status": wantStatus,
+	"flip":    flipBit,
+	"glob":    findPath,
+	"ranks":   commitRanks,
+	"status":  wantStatus,
+	"tensors": writeTensors,
 }
 
 func TestScripts(t *testing.T) {

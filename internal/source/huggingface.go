@@ -141,7 +141,11 @@ func readIndex(ctx context.Context, d folder, name string) (map[string]string, e
 	var index struct {
 		WeightMap map[string]string `json:"weight_map"`
 	}
-	if err := json.Unmarshal(bytes.TrimPrefix(data, []byte("\ufeff")), &index); err != nil {
+	data = bytes.TrimPrefix(data, []byte("\ufeff"))
+	if err := json.Unmarshal(data, &index); err != nil {
+		if syntax, ok := errors.AsType[*json.SyntaxError](err); ok {
+			err = fmt.Errorf("line %d: %w", 1+bytes.Count(data[:syntax.Offset], []byte("\n")), err)
+		}
 		return nil, fmt.Errorf(`not a Hugging Face index, which is UTF-8 JSON with a "weight_map" from tensors to files: %w`, err)
 	}
 	if len(index.WeightMap) == 0 {
