@@ -2,6 +2,8 @@
 
 #include "binding.h"
 
+#include <stdbool.h> // which current versions of ze_loader.h use without including
+
 #include <dlfcn.h>
 #include <level_zero/loader/ze_loader.h>
 #include <stdio.h>
@@ -187,23 +189,34 @@ ze_result_t oz_list_is_immediate(uintptr_t list, ze_bool_t *out) { return CALL(z
 ze_result_t oz_list_context(uintptr_t list, uintptr_t *out) { return CALL(zeCommandListGetContextHandle, P(list), P(out)); }
 ze_result_t oz_list_device(uintptr_t list, uintptr_t *out) { return CALL(zeCommandListGetDeviceHandle, P(list), P(out)); }
 
-ze_result_t oz_append_copies(uintptr_t list, const oz_copy *copies, size_t n, size_t *failed) {
-	for (size_t i = 0; i < n; i++) {
-		const oz_copy *c = &copies[i];
-		ze_result_t r;
-		if (c->rows > 1) {
-			ze_copy_region_t region = {.width = c->size, .height = c->rows}; // depth 0 means two dimensions
+// rows_in_reach counts the rows from addr on that lie within the first 4 GiB of
+// their allocation, or of themselves where the driver knows of none.
+static int64_t rows_in_reach(const oz_region_limits *limits, uintptr_t addr, int64_t pitch) {
+	ze_memory_type_t type;
+	uintptr_t base = addr, device;
+	size_t size;
+	if (pitch > limits->max_pitch || oz_alloc_properties(limits->context, addr, &type, &device) != ZE_RESULT_SUCCESS) return 0;
+	if (type == ZE_MEMORY_TYPE_UNKNOWN ? limits->huge_import : oz_address_range(limits->context, addr, &base, &size) != ZE_RESULT_SUCCESS) return 0;
+	return addr - base > UINT32_MAX ? 0 : (UINT32_MAX - (addr - base)) / pitch;
+}
+
+static int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+
+ze_result_t oz_append_copies(uintptr_t list, const oz_copy *copies, size_t n, oz_region_limits limits, int *in_region) {
+	ze_result_t r = ZE_RESULT_SUCCESS;
+	for (const oz_copy *c = copies; c < copies + n && r == ZE_RESULT_SUCCESS; c++) {
+		int64_t row = 0, rows = c->rows > 1 ? c->rows : 1;
+		if (rows > 1) row = least(rows, least(rows_in_reach(&limits, c->dst, c->dst_pitch), rows_in_reach(&limits, c->src, c->src_pitch)));
+		if (row > 0) {
+			ze_copy_region_t region = {.width = c->size, .height = row}; // depth 0 means two dimensions
 			r = CALL(zeCommandListAppendMemoryCopyRegion, P(list), P(c->dst), &region, c->dst_pitch, 0,
 				P(c->src), &region, c->src_pitch, 0, NULL, 0, NULL);
-		} else {
-			r = CALL(zeCommandListAppendMemoryCopy, P(list), P(c->dst), P(c->src), c->size, NULL, 0, NULL);
+			*in_region = r != ZE_RESULT_SUCCESS;
 		}
-		if (r != ZE_RESULT_SUCCESS) {
-			*failed = i;
-			return r;
-		}
+		for (; row < rows && r == ZE_RESULT_SUCCESS; row++)
+			r = CALL(zeCommandListAppendMemoryCopy, P(list), P(c->dst + row * c->dst_pitch), P(c->src + row * c->src_pitch), c->size, NULL, 0, NULL);
 	}
-	return ZE_RESULT_SUCCESS;
+	return r;
 }
 
 ze_result_t oz_append_barrier(uintptr_t list, uintptr_t signal, uintptr_t wait) {

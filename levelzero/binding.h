@@ -53,6 +53,13 @@ typedef struct {
 	int64_t size, rows, dst_pitch, src_pitch;
 } oz_copy;
 
+// See Context.regionLimits.
+typedef struct {
+	uintptr_t context;
+	int64_t max_pitch;
+	_Bool huge_import;
+} oz_region_limits;
+
 ze_result_t oz_list_create(uintptr_t context, uintptr_t device, uint32_t group, uint32_t flags, uintptr_t *out);
 ze_result_t oz_list_reset(uintptr_t list);
 ze_result_t oz_list_destroy(uintptr_t list);
@@ -60,8 +67,9 @@ ze_result_t oz_list_query(uintptr_t list);
 ze_result_t oz_list_is_immediate(uintptr_t list, ze_bool_t *out);
 ze_result_t oz_list_context(uintptr_t list, uintptr_t *out);
 ze_result_t oz_list_device(uintptr_t list, uintptr_t *out);
-// oz_append_copies stops at the first failure, and leaves its index in *failed.
-ze_result_t oz_append_copies(uintptr_t list, const oz_copy *copies, size_t n, size_t *failed);
+// oz_append_copies sends rows that are beyond the limits one by one. It stops at
+// the first failure, and sets *in_region if that was of a region call.
+ze_result_t oz_append_copies(uintptr_t list, const oz_copy *copies, size_t n, oz_region_limits, int *in_region);
 // Either event may be 0.
 ze_result_t oz_append_barrier(uintptr_t list, uintptr_t signal, uintptr_t wait);
 

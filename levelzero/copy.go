@@ -10,8 +10,6 @@ import "C"
 import (
 	"cmp"
 	"fmt"
-	"math"
-	"slices"
 	"unsafe"
 )
 
@@ -33,6 +31,10 @@ var _ [unsafe.Sizeof(Copy{})]byte = [C.sizeof_oz_copy]byte{}
 // themselves, so no destination may overlap another range of the call. After an
 // error, some of them may have been queued.
 //
+// A copy of rows is one driver call, unless a pitch is 256 KiB or more (32 KiB on an
+// integrated GPU) or it reaches past the first 4 GiB of an allocation. Those rows
+// take a call each.
+//
 // Host memory must stay valid and in place until the copies are complete: pin Go
 // memory with a runtime.Pinner. Where the driver has not pinned it, Copy may block.
 func (s *Stream) Copy(copies []Copy) error {
@@ -44,7 +46,6 @@ func (s *Stream) Copy(copies []Copy) error {
 			return fmt.Errorf("levelzero: copy %d needs two addresses, a positive size and pitches of at least that size, but is %+v", i, c)
 		}
 	}
-	copies = fitRegions(copies)
 
 	s.lock.Lock()
 	defer s.lock.Unlock()
@@ -52,10 +53,10 @@ func (s *Stream) Copy(copies []Copy) error {
 	if err := s.order(); err != nil {
 		return err
 	}
-	var failed C.size_t
-	r := C.oz_append_copies(s.handle, (*C.oz_copy)(unsafe.Pointer(&copies[0])), C.size_t(len(copies)), &failed)
+	var inRegion C.int
+	r := C.oz_append_copies(s.handle, (*C.oz_copy)(unsafe.Pointer(&copies[0])), C.size_t(len(copies)), s.ctx.regionLimits(), &inRegion)
 	call := "zeCommandListAppendMemoryCopy"
-	if copies[failed].Rows > 1 {
+	if inRegion != 0 {
 		call = "zeCommandListAppendMemoryCopyRegion"
 	}
 	return cmp.Or(s.ctx.check(call, r), s.order())
@@ -69,34 +70,15 @@ func (s *Stream) order() error {
 	return s.ctx.check("zeCommandListAppendBarrier", C.oz_append_barrier(s.handle, 0, 0))
 }
 
-// maxRegion bounds rows times pitch in one region call. Its arguments have 32
-// bits, and so does the product, which stands in for the slice pitch.
-const maxRegion = math.MaxUint32
-
-// rowsPerCall is how many of the copy's rows one driver call can move.
-func (c Copy) rowsPerCall() int {
-	return max(1, maxRegion/max(c.DstPitch, c.SrcPitch))
-}
-
-func (c Copy) tooLarge() bool { return c.Rows > 1 && c.Rows > c.rowsPerCall() }
-
-// fitRegions cuts pitched copies that are too large into bands of rows. It leaves
-// its argument as it is.
-func fitRegions(copies []Copy) []Copy {
-	if !slices.ContainsFunc(copies, Copy.tooLarge) {
-		return copies
+// regionLimits bound the copies that go to zeCommandListAppendMemoryCopyRegion.
+// They are tighter than its 32-bit arguments, and Intel's driver reports no error
+// beyond them. It writes the pitch as it is into a copy engine's field of 18 bits,
+// or 16 with a sign on older integrated GPUs. And it adds an address's offset
+// within its allocation to the region's origin, in 32 bits.
+func (c *Context) regionLimits() C.oz_region_limits {
+	limits := C.oz_region_limits{context: c.handle, max_pitch: 1<<18 - 1, huge_import: C._Bool(c.hugeImport.Load())}
+	if c.device.props.Integrated {
+		limits.max_pitch = 1<<15 - 1
 	}
-	var fitted []Copy
-	for _, c := range copies {
-		for c.tooLarge() {
-			band := c
-			band.Rows = c.rowsPerCall()
-			fitted = append(fitted, band)
-			c.Dst += uintptr(band.Rows * c.DstPitch)
-			c.Src += uintptr(band.Rows * c.SrcPitch)
-			c.Rows -= band.Rows
-		}
-		fitted = append(fitted, c)
-	}
-	return fitted
+	return limits
 }

@@ -41,7 +41,7 @@ func TestAllocAlignsAndRefuses(t *testing.T) {
 }
 
 func mapped(t *testing.T, size int) []byte {
-	mem := must(syscall.Mmap(-1, 0, size, syscall.PROT_READ|syscall.PROT_WRITE, syscall.MAP_PRIVATE|syscall.MAP_ANON))
+	mem := must(syscall.Mmap(-1, 0, size, syscall.PROT_READ|syscall.PROT_WRITE, syscall.MAP_PRIVATE|syscall.MAP_ANON|syscall.MAP_NORESERVE))
 	t.Cleanup(func() { ok(t, syscall.Munmap(mem)) })
 	return mem
 }

@@ -84,8 +84,8 @@ func TestIntelDriverAcceptsOurCalls(t *testing.T) {
 	for _, product := range []string{"tgllp", "dg2", "pvc"} {
 		t.Run(product, func(t *testing.T) {
 			for _, loader := range loaders {
-				t.Log(zesim.Rerun(t, "^TestIntelDriverAcceptsOurCalls$", bareVar+"=1", "ZE_ENABLE_ALT_DRIVERS="+found[0], "OFFSTAGE_ZE_LOADER="+loader,
-					"NEOReadDebugKeys=1", "SetCommandStreamReceiver=1", "ProductFamilyOverride="+product))
+				zesim.Rerun(t, "^TestIntelDriverAcceptsOurCalls$", bareVar+"=1", "ZE_ENABLE_ALT_DRIVERS="+found[0], "OFFSTAGE_ZE_LOADER="+loader,
+					"NEOReadDebugKeys=1", "SetCommandStreamReceiver=1", "ProductFamilyOverride="+product)
 			}
 		})
 	}
@@ -94,7 +94,6 @@ func TestIntelDriverAcceptsOurCalls(t *testing.T) {
 func smoke(t *testing.T) {
 	gpu := devices(t)[0]
 	p := gpu.Properties()
-	t.Logf("%+v", p)
 	if !strings.Contains(p.Name, "Intel") || strings.Contains(p.Name, "Simulated") || p.Memory <= 0 {
 		t.Errorf("the device is %+v", p)
 	}
@@ -104,11 +103,18 @@ func smoke(t *testing.T) {
 	for range 40 { // enough to recycle events
 		ok(t, errors.Join(s.Record(e), e.Synchronize()))
 	}
-	for _, pitch := range []int{16, 1<<18 - 1, 1 << 18, 1<<18 + 1, 1 << 20} {
-		t.Log(pitch)
+	for _, pitch := range []int{16, 1<<18 - 1, 1 << 20} {
 		ok(t, s.Copy([]levelzero.Copy{{Dst: at(mem), Src: addr, Size: 3, Rows: 4, DstPitch: 3, SrcPitch: pitch}}))
 	}
 	ok(t, s.Synchronize())
+	pinned := mapped(t, 8192)
+	ok(t, errors.Join(r.Pin(pinned), r.Unpin(pinned)))
+	if err := r.CheckMemory(at(pinned), 1); err == nil || !strings.Contains(err.Error(), "not memory of this context") {
+		t.Errorf("checking pageable memory gave %v", err)
+	}
+	if _, err := r.Alloc(1 << 50); !errors.Is(err, levelzero.ErrOutOfMemory) {
+		t.Errorf("a petabyte gave %v", err)
+	}
 }
 
 // newer.h checks itself against any headers that are new enough. No package of

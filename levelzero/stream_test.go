@@ -118,23 +118,42 @@ func TestCopyRowsBeyond32Bits(t *testing.T) {
 	ok(t, err)
 	r.undo = append(r.undo, func() error { return r.Free(addr) })
 	s := r.stream()
-	for _, pitch := range []int{1<<32 + 5, 1 << 32, 1<<32 - 1, 1 << 31, 1<<31 - 1, 100<<20 + 1} {
-		rows := (size-width)/pitch + 1
-		in, out, each := r.host(rows*width), r.host(rows*width), r.host(rows*width)
-		scatter := []levelzero.Copy{{Dst: addr, Src: at(in), Size: width, Rows: rows, DstPitch: pitch, SrcPitch: width}}
-		given := scatter[0]
-		ok(t, s.Copy(scatter))
-		if scatter[0] != given {
-			t.Errorf("Copy changed its argument to %+v", scatter[0])
+	for _, c := range []struct{ offset, pitch, rows, regions, singles int }{
+		{0, 1<<18 - 1, 100, 1, 0},
+		{0, 1 << 18, 100, 0, 100},
+		{7, 1<<32 + 5, 3, 0, 3},
+		{1<<32 - 10_001, 100, 100, 1, 0},
+		{1<<32 - 5001, 100, 100, 1, 50},
+		{1 << 32, 100, 100, 0, 100},
+		{8<<30 + 3, 100, 100, 0, 100},
+	} {
+		in, out, each, first := r.host(c.rows*width), r.host(c.rows*width), r.host(c.rows*width), addr+uintptr(c.offset)
+		regions, singles := count("zeCommandListAppendMemoryCopyRegion"), count("zeCommandListAppendMemoryCopy")
+		ok(t, s.Copy([]levelzero.Copy{{Dst: first, Src: at(in), Size: width, Rows: c.rows, DstPitch: c.pitch, SrcPitch: width}}))
+		regions, singles = count("zeCommandListAppendMemoryCopyRegion")-regions, count("zeCommandListAppendMemoryCopy")-singles
+		if zesim.Simulated() && (regions != int64(c.regions) || singles != int64(c.singles)) {
+			t.Errorf("%+v took %d regions and %d single rows", c, regions, singles)
 		}
-		ok(t, s.Copy([]levelzero.Copy{{Dst: at(out), Src: addr, Size: width, Rows: rows, DstPitch: width, SrcPitch: pitch}}))
-		for row := range rows {
-			r.copy(s, at(each[row*width:]), addr+uintptr(row*pitch), width)
+		ok(t, s.Copy([]levelzero.Copy{{Dst: at(out), Src: first, Size: width, Rows: c.rows, DstPitch: width, SrcPitch: c.pitch}}))
+		for row := range c.rows {
+			r.copy(s, at(each[row*width:]), first+uintptr(row*c.pitch), width)
 		}
 		ok(t, s.Synchronize())
 		same(t, each, in)
 		same(t, out, in)
 	}
+}
+
+func TestCopyRowsFarIntoPinnedMemory(t *testing.T) {
+	zesim.Need(t) // which pins without touching
+	mem := mapped(t, 5<<30)
+	r := newRig(t)
+	in, addr, s, far := r.host(64), r.alloc(64), r.stream(), mem[4<<30:]
+	ok(t, r.Pin(mem))
+	r.copy(s, addr, at(in), 64)
+	ok(t, s.Copy([]levelzero.Copy{{Dst: at(far), Src: addr, Size: 32, Rows: 2, DstPitch: 32, SrcPitch: 32}}))
+	ok(t, errors.Join(s.Synchronize(), r.Unpin(mem)))
+	same(t, far, in)
 }
 
 func TestCopyRefusesBadInput(t *testing.T) {

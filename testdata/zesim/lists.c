@@ -69,11 +69,15 @@ static ze_result_t sim_zeCommandListAppendBarrier(object *l, object *sets, uint3
 	return OK;
 }
 
+static bool beyond_32_bits(const allocation *in, uintptr_t addr, size_t span) { return (in ? addr - in->base : 0) + span > UINT32_MAX; }
+
 static ze_result_t append_copy(const char *call, object *l, uintptr_t dst, uintptr_t src, command c) {
 	size_t dst_span = (c.rows - 1) * c.dst_pitch + c.width, src_span = (c.rows - 1) * c.src_pitch + c.width;
 	const char *why = !c.width || !c.rows ? "the copy is empty" : resolve(l, dst, dst_span, &c.uses[0], &c.dst);
 	if (!why) why = resolve(l, src, src_span, &c.uses[1], &c.src);
 	if (!why && c.rows == 1 && dst < src + c.width && src < dst + c.width) why = "the two ends overlap";
+	if (!why && c.dst_pitch && (beyond_32_bits(c.uses[0], dst, dst_span) || beyond_32_bits(c.uses[1], src, src_span)))
+		why = "the region's offsets within its allocation do not fit 32 bits";
 	if (why) return misuse(call, why, ERR(INVALID_ARGUMENT));
 	enqueue(l, c);
 	return OK;
@@ -98,7 +102,7 @@ static ze_result_t sim_zeCommandListAppendMemoryCopyRegion(object *l, uintptr_t 
 	REQUIRE(to->width == from->width && to->height == from->height, "the regions differ in size");
 	REQUIRE(!to->depth && !from->depth && !dst_slice && !src_slice, "this driver copies two dimensions only");
 	REQUIRE(dst_pitch >= to->width && src_pitch >= to->width, "a pitch is less than the width");
-	REQUIRE((uint64_t)to->height * (dst_pitch > src_pitch ? dst_pitch : src_pitch) <= UINT32_MAX, "the region's offsets do not fit 32 bits");
+	REQUIRE(dst_pitch < 1 << 18 && src_pitch < 1 << 18, "a pitch does not fit the copy engine's 18 bits");
 	return append_copy(CALL_NAME, l, dst + to->originX + (size_t)to->originY * dst_pitch, src + from->originX + (size_t)from->originY * src_pitch,
 		(command){.width = to->width, .rows = to->height, .dst_pitch = dst_pitch, .src_pitch = src_pitch});
 }
