@@ -92,7 +92,7 @@ func TestCUDAFailedSynchronizeOutlastsTheWork(t *testing.T) {
 		if !errors.As(err, &cause) || cause.Code != code || errors.Is(err, device.ErrDeviceLost) != (code == cudasim.IllegalAddress) {
 			t.Errorf("code %d: got %v", code, err)
 		}
-		if code == cudasim.Unknown && cudasim.Read().InFlight != 0 {
+		if cudasim.Read().InFlight != 0 {
 			t.Error("the copy is still running")
 		}
 	}

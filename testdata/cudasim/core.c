@@ -71,8 +71,9 @@ unsigned begin(const char *name, int context) {
 	}
 	if (!context || !current->lost) return 0;
 	// Nothing runs on a lost device by the time a call says so.
-	wait_for_users(NULL);
-	return current->lost;
+	unsigned lost = current->lost;
+	wait_for_dropped();
+	return lost;
 }
 
 unsigned end(unsigned code) {

@@ -138,7 +138,7 @@ static unsigned release(const char *name, void *addr, unsigned kind, unsigned un
 	counters.host_waits++; // the real ones may wait for the whole device
 	region *r = find((uintptr_t)addr, 1);
 	if (!r || r->start != (uintptr_t)addr || r->kind != kind) return end(misuse(unknown, "%p is not its to release", addr));
-	if (r->users && !contexts[r->device].lost) misuse(0, "%ld queued copies use %p", r->users, addr);
+	if (r->users) misuse(0, "%ld queued copies use %p", r->users, addr);
 	if (kind == host_registered && !is_mapped(r->start, r->size)) misuse(0, "%p was unmapped while it was pinned", addr);
 	tdelete(r, &regions, compare);
 	wait_for_users(r);

@@ -85,11 +85,12 @@ typedef struct {
 // submit queues transfers, which it takes over, to run in any order.
 unsigned submit(ocu_stream handle, transfer *list, size_t count);
 
-// wait_for_users waits until no copy uses r or, given NULL, no bytes are moving.
 void wait_for_users(region *r);
 
-// lose drops all the work of a context, whose calls fail from now on.
+// lose drops all the work of a context, whose calls fail from now on. That is
+// done by the time wait_for_dropped returns.
 void lose(ocu_context ctx, unsigned code);
+void wait_for_dropped(void);
 
 enum { stream_kind = 1, event_kind };
 uintptr_t new_handle(void *object, uint32_t kind);

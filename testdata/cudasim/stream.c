@@ -41,7 +41,7 @@ typedef struct {
 
 static pthread_cond_t progress = PTHREAD_COND_INITIALIZER, submitted = PTHREAD_COND_INITIALIZER;
 static stream *running, *legacy[sim_devices];
-static int holds, moving;
+static int holds;
 
 static int complete(point p) { return !p.stream || p.stream->done >= p.count; }
 
@@ -71,18 +71,27 @@ void lose(ocu_context ctx, unsigned code) {
 }
 
 void wait_for_users(region *r) {
-	while (r ? r->users : moving) pthread_cond_wait(&progress, &lock);
+	while (r->users) pthread_cond_wait(&progress, &lock);
+}
+
+void wait_for_dropped(void) {
+	for (stream *s = running; s;) {
+		if (s->done < s->dropped) {
+			pthread_cond_wait(&progress, &lock);
+			s = running; // the list may have changed
+		} else {
+			s = s->next;
+		}
+	}
 }
 
 // move runs a list backwards, since a batch has no order.
 static void move(const operation *op) {
-	moving++;
 	pthread_mutex_unlock(&lock);
 	for (const transfer *t = op->list + op->count; t-- > op->list;) {
 		for (size_t row = 0; row < t->rows; row++) memcpy(t->dst.bytes + row * t->dst.pitch, t->src.bytes + row * t->src.pitch, t->width);
 	}
 	pthread_mutex_lock(&lock);
-	moving--;
 }
 
 static void count_users(const transfer *list, size_t count, int change) {
@@ -184,7 +193,7 @@ static event *event_of(ocu_event handle) {
 // health is the result of a wait, during which the device may have been lost.
 static unsigned health(void) {
 	unsigned lost = contexts[current_device()].lost;
-	if (lost) wait_for_users(NULL);
+	if (lost) wait_for_dropped();
 	return lost;
 }
 
