@@ -41,7 +41,21 @@ func Copy(dst, src []byte) { Batch([]Pair{{dst, src}}) }
 
 // Batch makes the copies in any order. It treats them as one run of bytes, so
 // that many small copies go as fast as a large one.
-func Batch(pairs []Pair) {
+func Batch(pairs []Pair) { batch(pairs, Parallel) }
+
+// BatchOnOne is Batch on the caller's core alone.
+func BatchOnOne(pairs []Pair) {
+	batch(pairs, func(n int, f func(int)) {
+		for i := range n {
+			if i > 0 {
+				runtime.Gosched()
+			}
+			f(i)
+		}
+	})
+}
+
+func batch(pairs []Pair, each func(n int, f func(int))) {
 	total := 0
 	for _, p := range pairs {
 		total += len(p.Src)
@@ -62,7 +76,7 @@ func Batch(pairs []Pair) {
 		}
 		offset -= len(p.Src)
 	}
-	Parallel(len(starts), func(i int) {
+	each(len(starts), func(i int) {
 		at, left := starts[i].offset, Piece
 		for _, p := range pairs[starts[i].pair:] {
 			n := min(left, len(p.Src)-at)

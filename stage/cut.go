@@ -1,0 +1,77 @@
+package stage
+
+import (
+	"cmp"
+	"iter"
+	"slices"
+)
+
+// A cut is where one chunk lies in a layout.
+type cut struct {
+	part   int
+	offset int64
+	size   int
+}
+
+// cuts returns how many chunks of this size the layout makes, and the longest.
+func (s *schema) cuts(chunkSize int) (count, longest int) {
+	for _, part := range s.layout.Parts {
+		count += int((part.Size + int64(chunkSize) - 1) / int64(chunkSize))
+		longest = max(longest, int(min(part.Size, int64(chunkSize))))
+	}
+	return count, longest
+}
+
+// nextCut returns the chunk that follows last, or the first after the zero cut.
+func (s *schema) nextCut(last cut, chunkSize int) (next cut, ok bool) {
+	next = cut{part: last.part, offset: last.offset + int64(last.size)}
+	for ; next.part < len(s.layout.Parts); next = (cut{part: next.part + 1}) {
+		if left := s.layout.Parts[next.part].Size - next.offset; left > 0 {
+			next.size = int(min(left, int64(chunkSize)))
+			return next, true
+		}
+	}
+	return next, false
+}
+
+// eachCut yields the chunks in order.
+func (s *schema) eachCut(chunkSize int) iter.Seq[cut] {
+	return func(yield func(cut) bool) {
+		for at, ok := s.nextCut(cut{}, chunkSize); ok && yield(at); {
+			at, ok = s.nextCut(at, chunkSize)
+		}
+	}
+}
+
+// overlapping yields the index of each entry that has bytes in a range of a part,
+// and which of its bytes those are.
+func (p *Part) overlapping(offset int64, size int) iter.Seq2[int, byteRange] {
+	return func(yield func(int, byteRange) bool) {
+		first, _ := slices.BinarySearchFunc(p.Entries, offset+1, func(e Entry, end int64) int {
+			return cmp.Compare(e.Offset+e.Size, end)
+		})
+		for i, end := first, offset+int64(size); i < len(p.Entries) && p.Entries[i].Offset < end; i++ {
+			e := &p.Entries[i]
+			lo, hi := max(offset, e.Offset), min(end, e.Offset+e.Size)
+			if lo < hi && !yield(i, byteRange{from: int(lo - e.Offset), at: int(lo - offset), size: int(hi - lo)}) {
+				return
+			}
+		}
+	}
+}
+
+// A byteRange is size bytes, from an offset in a tensor, at an offset in a chunk.
+type byteRange struct{ from, at, size int }
+
+// eachRange yields the tensors that have bytes in a chunk, and which bytes.
+func (c *capture) eachRange(at cut) iter.Seq2[int, byteRange] {
+	return func(yield func(int, byteRange) bool) {
+		for i, r := range c.layout.Parts[at.part].overlapping(at.offset, at.size) {
+			from := c.origins[at.part][i]
+			r.from += from.skip
+			if !yield(from.tensor, r) {
+				return
+			}
+		}
+	}
+}

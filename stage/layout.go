@@ -1,0 +1,170 @@
+package stage
+
+import (
+	"cmp"
+	"slices"
+	"strings"
+	"sync"
+
+	"github.com/offstage-go/offstage/internal/safetensors"
+	"github.com/offstage-go/offstage/internal/strided"
+	"github.com/offstage-go/offstage/tensor"
+)
+
+// An arrangement is what a layout depends on, apart from the tensors.
+type arrangement struct {
+	split   bool // into files' worth of rectangles; else one part of whole tensors
+	maxPart int64
+}
+
+// A schema is a layout and the forms of the tensors that it was made for. It
+// holds no address and no memory, so it can be kept between calls.
+type schema struct {
+	arrangement
+	forms   []form
+	layout  *Layout
+	origins [][]origin // for each entry of each part
+	size    int64
+	byName  func() map[string]*Entry // of the first part
+}
+
+// A form is all of a tensor that its place in a layout depends on.
+type form struct {
+	name    string
+	shape   []int
+	shard   *shard
+	dtype   tensor.DType
+	perRank bool
+}
+
+type shard struct {
+	global, start []int // a flat shard has one start
+	flat          bool
+}
+
+// An origin says that an entry is a tensor's row-major bytes from skip on.
+type origin struct{ tensor, skip int }
+
+func shardOf(t *tensor.Tensor) *shard {
+	if global, start, ok := t.Shard(); ok {
+		return &shard{global: global, start: start}
+	}
+	if global, start, ok := t.FlatShard(); ok {
+		return &shard{global: global, start: []int{start}, flat: true}
+	}
+	return nil
+}
+
+func (f *form) matches(t *tensor.Tensor) bool {
+	if f.dtype != t.DType() || f.perRank != t.IsPerRank() || !slices.Equal(f.shape, t.Shape()) {
+		return false
+	}
+	a, b := f.shard, shardOf(t)
+	if a == nil || b == nil {
+		return a == b
+	}
+	return a.flat == b.flat && slices.Equal(a.global, b.global) && slices.Equal(a.start, b.start)
+}
+
+func newSchema(tensors map[string]tensor.Tensor, how arrangement) (*schema, error) {
+	s := &schema{arrangement: how, forms: make([]form, 0, len(tensors)), layout: &Layout{}}
+	for name, t := range tensors {
+		s.forms = append(s.forms, form{name, t.Shape(), shardOf(&t), t.DType(), t.IsPerRank()})
+	}
+	// With the widest first, every element is aligned and none straddles a chunk.
+	slices.SortFunc(s.forms, func(a, b form) int {
+		if a.dtype != b.dtype && a.dtype.Bits() != b.dtype.Bits() {
+			return cmp.Compare(b.dtype.Bits(), a.dtype.Bits())
+		}
+		return strings.Compare(a.name, b.name)
+	})
+
+	// A file holds one piece a name, so each tensor's n-th rectangle goes to a
+	// part of the n-th series.
+	var series []partSeries
+	for i, f := range s.forms {
+		err := safetensors.CheckName(f.name)
+		if err == nil {
+			err = tensors[f.name].Check()
+		}
+		if err != nil {
+			return nil, tensorError(f.name, err)
+		}
+		skip := 0
+		for n, e := range f.entries(how.split) {
+			if s.size += e.Size; s.size > maxStateSize {
+				return nil, tensorError(f.name, errStateSize)
+			}
+			if n == len(series) {
+				series = append(series, partSeries{})
+			}
+			series[n].add(e, origin{i, skip}, how)
+			skip += int(e.Size)
+		}
+	}
+	for _, each := range series {
+		s.layout.Parts = append(s.layout.Parts, each.parts...)
+		s.origins = append(s.origins, each.origins...)
+	}
+	if !how.split && len(series) == 0 {
+		s.layout.Parts, s.origins = []Part{{}}, [][]origin{nil}
+	}
+	s.byName = sync.OnceValue(func() map[string]*Entry {
+		entries := s.layout.Parts[0].Entries
+		byName := make(map[string]*Entry, len(entries))
+		for i := range entries {
+			byName[entries[i].Name] = &entries[i]
+		}
+		return byName
+	})
+	return s, nil
+}
+
+// entries returns a valid tensor's entries, with no offsets yet.
+func (f *form) entries(split bool) []Entry {
+	entry := func(shape, start []int) Entry {
+		size, _ := f.dtype.Size(shape...) // Check has passed
+		e := Entry{Name: f.name, DType: f.dtype, Shape: shape, PerRank: f.perRank, Size: int64(size)}
+		if start != nil {
+			e.Global, e.Start = append([]int{}, f.shard.global...), start
+		}
+		return e
+	}
+	switch {
+	case f.shard == nil || f.shard.flat && !split:
+		return []Entry{entry(f.shape, nil)}
+	case !f.shard.flat:
+		return []Entry{entry(f.shape, append([]int{}, f.shard.start...))}
+	}
+	global, first := f.shard.global, f.shard.start[0]
+	var entries []Entry
+	for _, box := range strided.Boxes(global, first, first+f.shape[0]) {
+		entries = append(entries, entry(box.Shape, box.Start))
+	}
+	// An empty range is an empty rectangle, which a scalar does not have.
+	if len(entries) == 0 && len(global) > 0 {
+		entries = append(entries, entry(make([]int, len(global)), make([]int, len(global))))
+	}
+	return entries
+}
+
+// A partSeries fills one part after another.
+type partSeries struct {
+	parts   []Part
+	origins [][]origin
+	header  int // an upper bound on the last part's
+}
+
+func (s *partSeries) add(e Entry, from origin, how arrangement) {
+	header, last := safetensors.EntryBound(e.Name, len(e.Shape)), len(s.parts)-1
+	if last < 0 || how.split && (s.header+header > safetensors.MaxHeader-2*safetensors.Align ||
+		s.parts[last].Size > 0 && e.Size > 0 && e.Size > how.maxPart-s.parts[last].Size) {
+		s.parts, s.origins, s.header = append(s.parts, Part{}), append(s.origins, nil), 0
+		last++
+	}
+	part := &s.parts[last]
+	e.Offset = part.Size
+	part.Entries, part.Size = append(part.Entries, e), part.Size+e.Size
+	s.origins[last] = append(s.origins[last], from)
+	s.header += header
+}

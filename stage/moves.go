@@ -1,0 +1,173 @@
+package stage
+
+import (
+	"sync"
+
+	"github.com/offstage-go/offstage/device"
+	"github.com/offstage-go/offstage/device/driver"
+	"github.com/offstage-go/offstage/internal/memcopy"
+	"github.com/offstage-go/offstage/internal/strided"
+)
+
+// moves are the copies between one chunk and the tensors. They are noted as
+// going out, with offsets in the chunk for destinations, before the chunk has
+// memory of its own.
+type moves struct {
+	device    []driver.Copy
+	lastBase  uintptr     // of the last copy's source, if another may join it
+	filled    []byteRange // what the device's copies cover, without gaps between them
+	reorders  []reorder
+	host      []hostMove
+	hostBytes int64
+}
+
+// A hostMove is a run of host memory, or with a shape, a strided box.
+type hostMove struct {
+	mem            []byte
+	at             int
+	shape, strides []int
+	elem           int
+}
+
+// A reorder is a box that crosses the link in the order of its storage, and that
+// the host puts into row-major order where it lands.
+type reorder struct {
+	at            int
+	shape, packed []int
+	elem          int
+}
+
+var movesPool = sync.Pool{New: func() any { return new(moves) }}
+
+func newMoves() *moves { return movesPool.Get().(*moves) }
+
+func (m *moves) reset() {
+	clear(m.host)
+	*m = moves{device: m.device[:0], filled: m.filled[:0], host: m.host[:0]}
+}
+
+func (m *moves) recycle() {
+	m.reset()
+	movesPool.Put(m)
+}
+
+// moves returns those of a whole chunk.
+func (c *capture) moves(at cut) *moves {
+	m := newMoves()
+	for i, r := range c.eachRange(at) {
+		m.add(&c.forms[i], &c.places[i], r)
+	}
+	return m
+}
+
+func (m *moves) add(f *form, p *place, r byteRange) {
+	if p.host != nil {
+		m.hostBytes += int64(r.size)
+	} else if last := len(m.filled) - 1; last >= 0 && m.filled[last].at+m.filled[last].size == r.at {
+		m.filled[last].size += r.size
+	} else {
+		m.filled = append(m.filled, r)
+	}
+
+	switch {
+	case p.strides != nil:
+		m.addBoxes(f, p, r)
+	case p.host != nil:
+		m.host = append(m.host, hostMove{mem: p.host[r.from : r.from+r.size], at: r.at})
+	default:
+		m.addRun(p.addr+uintptr(r.from), p.base, r)
+	}
+}
+
+// addRun extends the last copy if it can: never across two allocations, even
+// adjacent ones, which drivers refuse.
+func (m *moves) addRun(src, base uintptr, r byteRange) {
+	if base == m.lastBase && len(m.device) > 0 {
+		last := &m.device[len(m.device)-1]
+		if end := uintptr(last.Size); last.Src+end == src && last.Dst+end == uintptr(r.at) {
+			last.Size += r.size
+			return
+		}
+	}
+	m.device, m.lastBase = append(m.device, driver.Copy{Dst: uintptr(r.at), Src: src, Size: r.size}), base
+}
+
+func (m *moves) addBoxes(f *form, p *place, r byteRange) {
+	elem, at := f.dtype.Bits()/8, r.at
+	for _, box := range strided.Boxes(f.shape, r.from/elem, (r.from+r.size)/elem) {
+		first := strided.Offset(box.Start, p.strides)
+		if p.host != nil {
+			m.host = append(m.host, hostMove{p.host[first:], at, box.Shape, p.strides, elem})
+		} else {
+			var packed []int
+			m.device, packed = packBox(m.device, uintptr(at), p.addr+uintptr(first), box.Shape, p.strides, elem)
+			m.lastBase = 0
+			if packed != nil {
+				m.reorders = append(m.reorders, reorder{at, box.Shape, packed, elem})
+			}
+		}
+		at += strided.Count(box.Shape) * elem
+	}
+}
+
+// submit queues the device's copies for a chunk at an address, in one call. It
+// uses them up.
+func (m *moves) submit(stream *device.Stream, dir driver.Direction, chunk uintptr) error {
+	for i := range m.device {
+		c := &m.device[i]
+		c.Dst += chunk
+		if dir == driver.HostToDevice {
+			c.Dst, c.Src, c.DstPitch, c.SrcPitch = c.Src, c.Dst, c.SrcPitch, c.DstPitch
+		}
+	}
+	copies := m.device
+	m.device = m.device[:0]
+	return stream.Submit(dir, copies)
+}
+
+// copyHost makes the cores' copies, out to the chunk or in from it. On the way in
+// it keeps to one core, whose cache has the chunk.
+func (m *moves) copyHost(chunk []byte, out bool) {
+	pairs := make([]memcopy.Pair, 0, len(m.host))
+	for _, h := range m.host {
+		switch {
+		case h.shape != nil && out:
+			strided.Copy(chunk[h.at:], strided.RowMajor(h.shape, h.elem), h.mem, h.strides, h.shape, h.elem)
+		case h.shape != nil:
+			strided.Copy(h.mem, h.strides, chunk[h.at:], strided.RowMajor(h.shape, h.elem), h.shape, h.elem)
+		case out:
+			pairs = append(pairs, memcopy.Pair{Dst: chunk[h.at : h.at+len(h.mem)], Src: h.mem})
+		default:
+			pairs = append(pairs, memcopy.Pair{Dst: h.mem, Src: chunk[h.at : h.at+len(h.mem)]})
+		}
+	}
+	if out {
+		memcopy.Batch(pairs)
+	} else {
+		memcopy.BatchOnOne(pairs)
+	}
+}
+
+var scratchPool = sync.Pool{New: func() any { return new([]byte) }}
+
+// reorder puts the chunk's boxes into row-major order after they came out, or
+// into the order of their storage before they go in.
+func (m *moves) reorder(chunk []byte, out bool) {
+	if len(m.reorders) == 0 {
+		return
+	}
+	scratch := scratchPool.Get().(*[]byte)
+	defer scratchPool.Put(scratch)
+	for _, r := range m.reorders {
+		box := chunk[r.at:][:strided.Count(r.shape)*r.elem]
+		if len(*scratch) < len(box) {
+			*scratch = make([]byte, len(box))
+		}
+		memcopy.Copy((*scratch)[:len(box)], box)
+		to, from := r.packed, strided.RowMajor(r.shape, r.elem)
+		if out {
+			to, from = from, to
+		}
+		strided.Copy(box, to, *scratch, from, r.shape, r.elem)
+	}
+}

@@ -1,0 +1,119 @@
+package stage
+
+import (
+	"fmt"
+	"log/slog"
+	"math"
+	"math/bits"
+	"os"
+)
+
+// Options configure a [Stager]. The zero Options are the fastest safe choice.
+type Options struct {
+	// Budget caps the pinned host memory, in bytes. Two slots' worth moves any
+	// state; with the state's size, the copy never waits for a sink. Zero takes
+	// what the state needs, up to half of the memory available to this rank.
+	Budget int64
+
+	// DeviceBudget is spare device memory, in bytes. That much of the state is
+	// first copied within the device, which is much faster than the link, and
+	// moves to the host after training has been released.
+	DeviceBudget int64
+
+	// ChunkSize is the size of a slot: a power of two, from one page up to half
+	// the budget. Zero chooses for each transfer.
+	ChunkSize int
+
+	// Workers is how many calls to a sink or a source run at once. Zero chooses.
+	Workers int
+
+	// Pageable keeps snapshots in ordinary memory, which they reach through a few
+	// pinned slots. So does a budget that is smaller than the snapshot.
+	Pageable bool
+
+	// Shared keeps each snapshot in a safetensors file in memory, which other
+	// processes can map. See [Snapshot.Path].
+	Shared bool
+
+	// InCaller makes Snapshot return when the snapshot is complete, and Stream
+	// when the state is staged.
+	InCaller bool
+
+	// Blocking waits for each chunk's copies before queueing the next.
+	Blocking bool
+
+	// Logger is told when the stager has to do with less than it asked for.
+	Logger *slog.Logger
+}
+
+// Chunk sizes, unless the options or the budget say otherwise.
+const (
+	slotChunk    = 16 << 20 // on the way out, through slots
+	directChunk  = 64 << 20 // on the way out, straight into a snapshot
+	restoreChunk = 2 << 20  // small enough to stay in the cache between read and copy
+)
+
+var minChunk = os.Getpagesize()
+
+func (o Options) check() error {
+	switch {
+	case o.Budget < 0 || o.DeviceBudget < 0 || o.Workers < 0:
+		return fmt.Errorf("Budget (%d), DeviceBudget (%d) and Workers (%d) cannot be negative", o.Budget, o.DeviceBudget, o.Workers)
+	case o.ChunkSize != 0 && (o.ChunkSize < minChunk || o.ChunkSize&(o.ChunkSize-1) != 0):
+		return fmt.Errorf("ChunkSize %d is not a power of two of at least %d", o.ChunkSize, minChunk)
+	case o.Budget != 0 && o.Budget/2 < int64(max(o.ChunkSize, minChunk)):
+		return fmt.Errorf("a budget of %d bytes is too small for two slots of %d: raise Budget, or leave it 0", o.Budget, max(o.ChunkSize, minChunk))
+	}
+	return nil
+}
+
+// chunkSize returns the size to use where wanted is best and at most limit fits.
+func (o Options) chunkSize(wanted int, limit int64) int {
+	if o.ChunkSize != 0 {
+		return o.ChunkSize
+	}
+	size := max(min(int64(wanted), limit), int64(minChunk))
+	return 1 << (bits.Len64(uint64(size)) - 1)
+}
+
+// An Option adjusts one call.
+type Option func(*call)
+
+// call is the sum of a call's options.
+type call struct {
+	arrangement
+	chunk, workers int
+	detached       bool
+}
+
+func newCall(split bool, opts []Option) call {
+	c := call{arrangement: arrangement{split: split, maxPart: math.MaxInt64}}
+	for _, opt := range opts {
+		if opt != nil {
+			opt(&c)
+		}
+	}
+	return c
+}
+
+// MaxPartSize starts a new [Part] before one would grow past size bytes. A larger
+// tensor gets a part to itself. A snapshot is always one part.
+func MaxPartSize(size int64) Option {
+	return func(c *call) {
+		if size > 0 && c.split {
+			c.maxPart = size
+		}
+	}
+}
+
+// PreferChunkSize gives the chunk size that suits a sink or a source. It is
+// rounded down to a power of two, and yields to the stager's options.
+func PreferChunkSize(size int) Option { return func(c *call) { c.chunk = max(size, 0) } }
+
+// PreferWorkers gives how many calls at once suit a sink or a source. It yields
+// to the stager's options.
+func PreferWorkers(n int) Option { return func(c *call) { c.workers = max(n, 0) } }
+
+// Detached promises that the caller will call [Transfer.Wait], so that no later
+// call on the stager need return this transfer's error.
+func Detached() Option { return func(c *call) { c.detached = true } }

@@ -1,0 +1,97 @@
+package stage
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/offstage-go/offstage/device"
+	"github.com/offstage-go/offstage/internal/hostmem"
+)
+
+var staging = device.Label("staging")
+
+// A region is host memory that chunks land in: a slot, or a whole snapshot. It
+// has one owner at a time, and is made ready piece by piece, so that a copy can
+// start before all of it is.
+type region struct {
+	mem   []byte
+	file  *hostmem.File // if it is shared
+	pins  []*device.Buffer
+	owned bool // by pins[0], which the driver allocated
+	ready int  // bytes that are backed by pages, and pinned as far as they will be
+
+	pin      bool  // whether what is not yet ready is to be pinned
+	reserved int64 // of the budget
+	shortOf  error // why it is not pinned, though it was meant to be
+}
+
+func newRegion(size, node int, shared bool) (*region, error) {
+	if _, available := hostmem.Limit(); int64(size) > available {
+		return nil, fmt.Errorf("%w: %d bytes of host memory are needed and %d are available", device.ErrOutOfMemory, size, available)
+	}
+	if shared {
+		file, err := hostmem.NewFile(size, node)
+		if err != nil {
+			return nil, err
+		}
+		return &region{mem: file.Mem, file: file}, nil
+	}
+	mem, err := hostmem.Map(hostmem.RoundUp(size))
+	if err != nil {
+		return nil, err
+	}
+	_ = hostmem.Prefer(mem, node) // advice, which containers often refuse
+	return &region{mem: mem}, nil
+}
+
+// prepare makes the first end bytes ready. One copy may not span two pinned
+// pieces, so pieces end at multiples of piece. If pinning fails, the rest of the
+// region stays pageable.
+func (r *region) prepare(dev *device.Device, end, piece int) error {
+	if r.file != nil {
+		piece = len(r.mem) // its chunks start after a header
+	}
+	for r.ready < end {
+		next := r.mem[r.ready:min(r.ready+piece, len(r.mem))]
+		if err := hostmem.Prefault(next); err != nil {
+			return fmt.Errorf("%w: %w", device.ErrOutOfMemory, err)
+		}
+		if r.pin {
+			buf, err := dev.Pin(next, staging)
+			if errors.Is(err, errors.ErrUnsupported) && r.ready == 0 && r.file == nil {
+				if buf, err = dev.AllocHost(len(r.mem), staging); err == nil {
+					mapped := r.mem
+					r.mem, r.pins, r.owned, r.ready = buf.Bytes(), []*device.Buffer{buf}, true, len(mapped)
+					return hostmem.Unmap(mapped)
+				}
+			}
+			if err == nil {
+				r.pins = append(r.pins, buf)
+			} else {
+				r.pin, r.shortOf = false, fmt.Errorf("using pageable memory: %w", err)
+			}
+		}
+		r.ready += len(next)
+	}
+	return nil
+}
+
+func (r *region) pinnedBytes() (n int64) {
+	for _, buf := range r.pins {
+		n += int64(buf.Len())
+	}
+	return n
+}
+
+func (r *region) free() (err error) {
+	for _, buf := range r.pins {
+		err = errors.Join(err, buf.Free())
+	}
+	switch {
+	case r.owned:
+		return err
+	case r.file != nil:
+		return errors.Join(err, r.file.Close())
+	}
+	return errors.Join(err, hostmem.Unmap(r.mem))
+}

@@ -1,0 +1,184 @@
+package stage
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/offstage-go/offstage/internal/hostmem"
+)
+
+var errBudgetHeld = errors.New("using pageable slots: the budget is taken, as by snapshots that are not released")
+
+// slotLimit returns the largest slot of which the budget holds two.
+func (p *pool) slotLimit() int64 {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.budget / 2
+}
+
+// wantSlots has the pool grow, in the background, to count slots of at least size
+// bytes. It returns how many of those the budget holds. Only the transfer whose
+// turn it is calls it.
+func (p *pool) wantSlots(count, size int) int {
+	if count == 0 {
+		return 0
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if size = hostmem.RoundUp(size); size > p.slotSize {
+		p.dropAll(&p.idleSlots)
+		p.slotSize, p.slots, p.oldSlots = size, 0, p.oldSlots+p.slots
+	}
+	if count > p.slots {
+		p.reviseBudget()
+	}
+	count = min(count, max(int(p.budget/int64(p.slotSize)), 2))
+	p.wanted, p.cannotGrow = count, nil
+
+	// Slots that are pageable only for want of budget get another chance.
+	if p.budget-p.reserved >= int64(p.slotSize) || len(p.idleArenas) > 0 {
+		p.idleSlots = slices.DeleteFunc(p.idleSlots, func(r *region) bool {
+			if !errors.Is(r.shortOf, errBudgetHeld) {
+				return false
+			}
+			p.drop(r)
+			p.slots--
+			return true
+		})
+	}
+	p.startGrowing()
+	return count
+}
+
+func (p *pool) startGrowing() {
+	if !p.growing && p.slots < p.wanted {
+		p.growing = true
+		go p.grow()
+	}
+}
+
+func (p *pool) grow() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for !p.closed && p.slots < p.wanted && p.addSlot() {
+		p.changed.Broadcast()
+	}
+	p.growing = false
+	p.changed.Broadcast()
+}
+
+// addSlot reports whether to go on. The double buffer's two slots are made even
+// if they cannot be pinned. The lock is let go while the slot is made.
+func (p *pool) addSlot() bool {
+	size := p.slotSize
+	pin := p.cannotPin == nil && p.reserve(int64(size), &p.idleArenas)
+	if !pin && (p.slots >= 2 || p.oldSlots > 0) {
+		return false // growing starts again when an old slot comes back
+	}
+
+	p.mu.Unlock()
+	r, err := newRegion(size, p.node, false)
+	if err == nil {
+		r.pin = pin
+		if err = r.prepare(p.dev, size, size); err != nil {
+			err = errors.Join(err, r.free())
+		}
+	}
+	p.mu.Lock()
+
+	if err != nil {
+		if pin {
+			p.reserved -= int64(size)
+		}
+		p.cannotGrow = err
+		return false
+	}
+	switch {
+	case pin && r.pin:
+		r.reserved = int64(size)
+	case pin:
+		p.reserved -= int64(size)
+		p.cannotPin = errors.Unwrap(r.shortOf)
+		p.log.Warn("stage: pinning failed, going on with less", "slots", p.slots, "error", p.cannotPin)
+	case p.cannotPin == nil:
+		r.shortOf = errBudgetHeld
+	}
+	if size != p.slotSize || !r.pin && p.slots >= 2 {
+		p.drop(r)
+		return true
+	}
+	p.slots++
+	p.idleSlots = append(p.idleSlots, r)
+	return true
+}
+
+// takeSlot waits for a slot of the size last wanted.
+func (p *pool) takeSlot(ctx context.Context) (*region, error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if len(p.idleSlots) == 0 {
+		defer context.AfterFunc(ctx, p.wake)()
+	}
+	for len(p.idleSlots) == 0 {
+		if ctx.Err() != nil {
+			return nil, context.Cause(ctx)
+		}
+		if p.slots == 0 && !p.growing && p.cannotGrow != nil {
+			return nil, p.cannotGrow
+		}
+		p.changed.Wait()
+	}
+	// The slot last used is the likeliest to be in a cache.
+	last := len(p.idleSlots) - 1
+	r := p.idleSlots[last]
+	p.idleSlots = p.idleSlots[:last]
+	return r, nil
+}
+
+func (p *pool) wake() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.changed.Broadcast()
+}
+
+func (p *pool) returnSlot(r *region) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if len(r.mem) == p.slotSize {
+		p.idleSlots = append(p.idleSlots, r)
+	} else {
+		p.drop(r)
+		p.oldSlots--
+		p.startGrowing()
+	}
+	p.changed.Broadcast()
+}
+
+// awaitSlots waits until the pool has stopped growing.
+func (p *pool) awaitSlots(ctx context.Context) error {
+	defer context.AfterFunc(ctx, p.wake)()
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for p.growing {
+		if ctx.Err() != nil {
+			return context.Cause(ctx)
+		}
+		p.changed.Wait()
+	}
+	if p.slots == 0 {
+		return p.cannotGrow
+	}
+	return nil
+}
+
+// slotShortage says why there are fewer pinned slots than the budget allows.
+func (p *pool) slotShortage() error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if err := errors.Join(p.cannotPin, p.cannotGrow); err != nil {
+		return fmt.Errorf("going on with %d slots and %d pinned bytes: %w", p.slots, p.reserved, err)
+	}
+	return nil
+}

@@ -1,0 +1,86 @@
+package stage
+
+import (
+	"fmt"
+
+	"github.com/offstage-go/offstage/device/driver"
+	"github.com/offstage-go/offstage/internal/hostmem"
+)
+
+// A parked chunk waits in spare device memory for the link.
+type parked struct {
+	moves *moves
+	addr  uintptr
+}
+
+// spareLimit returns the largest chunk that lets the allowance be used well.
+func (s *Stager) spareLimit(c *capture, limit int64) int64 {
+	if allowance := s.opts.DeviceBudget; allowance > 0 && allowance < c.size {
+		return min(limit, allowance/8)
+	}
+	return limit
+}
+
+// needSpare makes sure of the spare memory that a state can use.
+func (s *Stager) needSpare(c *capture) error {
+	size := int(min(s.opts.DeviceBudget, c.size))
+	if size == 0 || c.hostBytes == c.size || s.spare != nil && s.spare.Len() >= size {
+		return nil
+	}
+	if err := s.freeSpare(); err != nil {
+		return err
+	}
+	var err error
+	if s.spare, err = s.dev.Alloc(size, staging); err != nil {
+		return fmt.Errorf("going on with no spare device memory: %w", err)
+	}
+	if mem := s.spare.Bytes(); mem != nil {
+		return hostmem.Prefault(mem)
+	}
+	return nil
+}
+
+func (s *Stager) freeSpare() error {
+	spare := s.spare
+	if s.spare = nil; spare == nil {
+		return nil
+	}
+	return spare.Free()
+}
+
+// park queues copies within the device for as many of the last chunks as the
+// spare memory holds. The first chunks go over the link meanwhile, so that a sink
+// still gets them all in order.
+func (o *outbound) park() error {
+	s := o.s
+	if err := s.needSpare(o.state); err != nil {
+		s.warn("allocating spare device memory", err)
+		o.t.noteShortage(err)
+	}
+	if s.spare == nil || o.state.hostBytes == o.state.size {
+		return nil
+	}
+	if err := o.after.holdBack(s.within); err != nil {
+		return err
+	}
+	left, used := o.state.size, 0
+	for at := range o.state.eachCut(o.plan.ChunkSize) {
+		if left <= int64(s.spare.Len()) {
+			chunk := parked{o.state.moves(at), s.spare.Addr() + uintptr(used)}
+			o.parked, used = append(o.parked, chunk), used+at.size
+			if err := o.submit(chunk.moves, s.within, driver.DeviceToDevice, chunk.addr); err != nil {
+				return err
+			}
+		}
+		left -= int64(at.size)
+	}
+	return nil
+}
+
+// unpark turns a parked chunk's moves into copies from the spare memory.
+func (p parked) unpark() *moves {
+	for _, r := range p.moves.filled {
+		p.moves.device = append(p.moves.device, driver.Copy{Dst: uintptr(r.at), Src: p.addr + uintptr(r.at), Size: r.size})
+	}
+	return p.moves
+}

@@ -1,0 +1,155 @@
+package stage
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"slices"
+	"sync"
+
+	"github.com/offstage-go/offstage/device"
+)
+
+// A Stager moves state between one device and the host. It keeps its pinned
+// memory between transfers, so use one for all of them. Goroutines may share it.
+// Transfers copy in the order of their calls, while earlier ones may still be
+// draining.
+type Stager struct {
+	opts    Options
+	given   *device.Device // the caller's handle
+	dev     *device.Device // ours, which outlasts it
+	pool    *pool
+	schemas schemaCache
+	events  eventPool
+
+	link   *device.Stream // between the device and the host
+	within *device.Stream // to spare device memory
+	urgent *device.Stream // for volatile tensors, which cannot wait their turn
+	spare  *device.Buffer // belongs to the transfer whose turn it is
+
+	mu       sync.Mutex
+	closed   bool
+	lastTurn chan struct{}
+	unheard  []*Transfer // failed, and perhaps nobody has been told
+	active   sync.WaitGroup
+	closing  sync.Once
+}
+
+// New returns a stager for a device. It allocates nothing until a transfer or
+// [Stager.Warm] shows how much is needed.
+func New(dev *device.Device, opts Options) (*Stager, error) {
+	if err := opts.check(); err != nil {
+		return nil, fromStage(err)
+	}
+	if opts.Logger == nil {
+		opts.Logger = slog.New(slog.DiscardHandler)
+	}
+	own, err := dev.Dup()
+	if err != nil {
+		return nil, fromStage(err)
+	}
+	s := &Stager{opts: opts, given: dev, dev: own, pool: newPool(own, opts), events: eventPool{dev: own}, lastTurn: make(chan struct{})}
+	close(s.lastTurn)
+	for _, stream := range []**device.Stream{&s.link, &s.within, &s.urgent} {
+		if *stream, err = own.NewStream(); err != nil {
+			return nil, errors.Join(fromStage(err), s.Close())
+		}
+	}
+	return s, nil
+}
+
+// enter admits a call, which must end in s.active.Done.
+func (s *Stager) enter(ctx context.Context) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.closed {
+		return ErrClosed
+	}
+	if err := s.given.Err(); err != nil {
+		return err
+	}
+	if ctx.Err() != nil {
+		return context.Cause(ctx)
+	}
+	s.active.Add(1)
+	return nil
+}
+
+// A turn is the right to use the stager's streams and to take slots.
+type turn struct {
+	begun <-chan struct{}
+	ended chan struct{}
+}
+
+func (s *Stager) nextTurn() turn {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	t := turn{s.lastTurn, make(chan struct{})}
+	s.lastTurn = t.ended
+	return t
+}
+
+func (t turn) await(ctx context.Context) error {
+	select {
+	case <-t.begun:
+		return nil
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
+}
+
+// end passes the turn on, once it has come.
+func (t turn) end() {
+	select {
+	case <-t.begun:
+		close(t.ended)
+	default:
+		go func() {
+			<-t.begun
+			close(t.ended)
+		}()
+	}
+}
+
+// noteFailure keeps a failed transfer until somebody has been told.
+func (s *Stager) noteFailure(t *Transfer) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.unheard = append(slices.DeleteFunc(s.unheard, func(t *Transfer) bool { return t.heard.Load() }), t)
+}
+
+// takeFailures returns the errors that nobody has been told, but for one transfer's.
+func (s *Stager) takeFailures(except *Transfer) (err error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.unheard = slices.DeleteFunc(s.unheard, func(t *Transfer) bool {
+		if t != except && !t.heard.Swap(true) {
+			err = errors.Join(err, fmt.Errorf("stage: an earlier transfer failed: %w", t.cause()))
+		}
+		return t != except
+	})
+	return err
+}
+
+// Close waits for the transfers under way, and returns the errors of those that
+// nobody waited for. It frees the stager's memory, except that a snapshot stays
+// valid until it is released. A second Close does nothing.
+func (s *Stager) Close() (err error) {
+	s.mu.Lock()
+	s.closed = true
+	s.mu.Unlock()
+	s.closing.Do(func() {
+		s.active.Wait()
+		err = errors.Join(s.takeFailures(nil), fromStage(errors.Join(
+			s.link.Close(), s.within.Close(), s.urgent.Close(), s.events.close(), s.freeSpare(), s.pool.close())))
+	})
+	return err
+}
+
+// warn logs an error that costs nobody any data.
+func (s *Stager) warn(doing string, err error) {
+	if err != nil {
+		s.opts.Logger.Warn("stage: "+doing, "error", err)
+	}
+}

@@ -1,0 +1,100 @@
+package stage
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/offstage-go/offstage/device"
+	"github.com/offstage-go/offstage/device/driver"
+)
+
+// setAside copies the volatile tensors, during the call, and points the capture
+// at the copies. Those on the device are copied there, with the streams held back
+// until that is done. If the device has no room, wait is set: the call must then
+// not return before the state is staged.
+func (o *outbound) setAside(streams []*device.Stream) (wait bool, err error) {
+	var onDevice, onHost []int
+	size := 0
+	for _, i := range o.state.volatile {
+		if o.state.places[i].host != nil {
+			onHost = append(onHost, i)
+		} else {
+			onDevice = append(onDevice, i)
+			size += alignOnDevice(o.state.forms[i].size())
+		}
+	}
+	if len(onHost) > 0 {
+		if err := o.after.await(); err != nil {
+			return false, err
+		}
+		for _, i := range onHost {
+			o.state.cloneOnHost(i)
+		}
+	}
+	if len(onDevice) == 0 {
+		return false, nil
+	}
+	if o.aside, err = o.s.dev.Alloc(size, staging); errors.Is(err, device.ErrOutOfMemory) {
+		o.t.noteShortage(fmt.Errorf("blocking for the volatile tensors: %w", err))
+		return true, nil
+	} else if err != nil {
+		return false, err
+	}
+	if err := o.cloneOnDevice(onDevice, streams); err != nil {
+		return false, errors.Join(err, o.s.urgent.Synchronize())
+	}
+	return false, nil
+}
+
+func alignOnDevice(size int) int { return (size + 255) &^ 255 }
+
+func (f *form) size() int {
+	size, _ := f.dtype.Size(f.shape...) // Check has passed
+	return size
+}
+
+func (c *capture) cloneOnHost(i int) {
+	f, p := &c.forms[i], &c.places[i]
+	var m moves
+	clone := make([]byte, f.size())
+	m.add(f, p, byteRange{size: len(clone)})
+	m.copyHost(clone, true)
+	p.host, p.strides = clone, nil
+}
+
+func (o *outbound) cloneOnDevice(tensors []int, streams []*device.Stream) error {
+	var copies []driver.Copy
+	at := o.aside.Addr()
+	for _, i := range tensors {
+		f, p := &o.state.forms[i], &o.state.places[i]
+		if p.strides == nil {
+			copies = append(copies, driver.Copy{Dst: at, Src: p.addr, Size: f.size()})
+		} else {
+			copies, p.strides = packBox(copies, at, p.addr, f.shape, p.strides, f.dtype.Bits()/8)
+		}
+		p.addr, p.base = at, o.aside.Base()
+		at += uintptr(alignOnDevice(f.size()))
+	}
+
+	urgent := o.s.urgent
+	if err := o.after.holdBack(urgent); err != nil {
+		return err
+	}
+	if err := urgent.Submit(driver.DeviceToDevice, copies); err != nil {
+		return err
+	}
+	cloned, err := o.s.events.record(urgent)
+	if err != nil {
+		return err
+	}
+	o.after = append(o.after, cloned)
+	if len(streams) == 0 {
+		return cloned.Synchronize() // there is no telling which streams to hold back
+	}
+	for _, stream := range streams {
+		if err := stream.Wait(cloned); err != nil {
+			return err
+		}
+	}
+	return nil
+}
