@@ -221,6 +221,7 @@ func (o *outbound) copyHost(in <-chan *flight, out chan<- *flight) {
 
 func (o *outbound) drain(in <-chan *flight) {
 	t := o.t
+	defer o.s.dev.StartRange("stage.drain").End()
 	t.fail(o.sink.Begin(t.work, o.plan))
 	var workers sync.WaitGroup
 	for range min(o.plan.Workers, cap(in)) {
@@ -258,6 +259,7 @@ func (o *outbound) deliver(f *flight) {
 // failure needs every copy to have ended, whatever became of it.
 func (o *outbound) watch(sourced *sync.WaitGroup, copiesEnded <-chan struct{}) {
 	t := o.t
+	defer o.s.dev.StartRange("stage.copy").End()
 	sourced.Wait()
 	fence := t.fence
 	if t.cause() == nil {

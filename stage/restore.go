@@ -45,6 +45,7 @@ func (s *Stager) restore(ctx context.Context, state tensor.State, source Source,
 		return err
 	}
 	defer s.active.Done()
+	defer s.dev.StartRange("stage.restore").End()
 	// A worker that has just read a chunk copies it fastest itself.
 	c, err := s.capture(state.Tensors, call.arrangement, true)
 	if err != nil {

@@ -3,6 +3,7 @@ package stage
 import (
 	"fmt"
 
+	"github.com/offstage-go/offstage/device"
 	"github.com/offstage-go/offstage/device/driver"
 	"github.com/offstage-go/offstage/internal/hostmem"
 )
@@ -31,7 +32,7 @@ func (s *Stager) needSpare(c *capture) error {
 		return err
 	}
 	var err error
-	if s.spare, err = s.dev.Alloc(size, staging); err != nil {
+	if s.spare, err = s.dev.Alloc(size, staging, device.Uncached()); err != nil {
 		return fmt.Errorf("going on with no spare device memory: %w", err)
 	}
 	if mem := s.spare.Bytes(); mem != nil {

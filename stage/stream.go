@@ -99,6 +99,7 @@ func (o *outbound) start(ctx context.Context, state tensor.State) (*Transfer, er
 
 // take captures the state. wait says that the call must last until it is staged.
 func (o *outbound) take(state tensor.State) (wait bool, err error) {
+	defer o.s.dev.StartRange("stage.capture").End()
 	if o.t.values, err = values.Encode(state.Values); err != nil {
 		return false, err
 	}
