@@ -1,0 +1,7 @@
+//go:build xpu
+
+package memtrack_test
+
+import "github.com/offstage-go/offstage/internal/zesim"
+
+func init() { runtimeBytes["xpu"] = zesim.DeviceBytes }
