@@ -118,20 +118,18 @@ func testAbort(t *testing.T, s objects.Store) {
 	}
 }
 
-// A writer whose folder is removed must either fail or leave a whole object.
+// A writer whose folder is removed must not claim success.
 func testRemovedUnderWriter(t *testing.T, s objects.Store) {
-	ctx := t.Context()
-	for _, data := range [][]byte{Bytes(page), Bytes(8*mib + 1)} {
-		w, err := s.Create(ctx, "step/f", objects.Outline{Body: int64(len(data)), Chunk: 8 * mib})
-		Must(t, err)
-		Must(t, Feed(ctx, w, data, 8*mib, 1))
-		Must(t, s.RemoveAll(ctx, "step"))
-		if w.Finish(ctx) == nil {
-			Holds(t, s, "step/f", data)
-		}
-		Must(t, w.Abort(ctx))
-		Must(t, s.RemoveAll(ctx, "step"))
+	ctx, data := t.Context(), Bytes(5*mib+1)
+	w, err := s.Create(ctx, "step/f", objects.Outline{Body: int64(len(data)), Chunk: 5 * mib})
+	Must(t, err)
+	Must(t, Feed(ctx, w, data, 5*mib, 1))
+	Must(t, s.RemoveAll(ctx, "step"))
+	if w.Finish(ctx) == nil {
+		t.Error("an object was finished after its folder was removed")
 	}
+	Must(t, w.Abort(ctx))
+	Lacks(t, s, "step/f")
 }
 
 // Ranks make the same folder at the same time.

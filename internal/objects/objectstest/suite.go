@@ -10,6 +10,7 @@ import (
 	"strings"
 	"sync"
 	"testing"
+	"time"
 
 	"github.com/google/go-cmp/cmp"
 	"github.com/google/go-cmp/cmp/cmpopts"
@@ -192,9 +193,10 @@ func testPutNew(t *testing.T, s objects.Store) {
 }
 
 func testPutNewRace(t *testing.T, s objects.Store) {
-	for round := range 5 {
+	// Some servers make each loser wait for seconds, and get only the first round.
+	for round, start := 0, time.Now(); round < 20 && time.Since(start) < time.Second; round++ {
 		name := fmt.Sprint("race/", round)
-		errs := make([]error, 8)
+		errs := make([]error, 2+round)
 		var racers sync.WaitGroup
 		for i := range errs {
 			racers.Go(func() { errs[i] = s.PutNew(t.Context(), name, []byte{byte(i)}) })

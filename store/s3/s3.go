@@ -1,0 +1,45 @@
+// Package s3 lets checkpoints live in an S3 bucket, or on any server that speaks
+// its protocol. Importing it is enough:
+//
+//	import _ "github.com/offstage-go/offstage/store/s3"
+//
+// From then on, s3://bucket/prefix works wherever a root is taken. Credentials,
+// region and endpoint come from the AWS SDK's usual places, such as AWS_PROFILE,
+// AWS_REGION and AWS_ENDPOINT_URL. The bucket must exist, and the server must
+// honour If-None-Match on writes. docs/storage.md lists the permissions.
+package s3
+
+import (
+	"context"
+
+	sdk "github.com/aws/aws-sdk-go-v2/service/s3"
+
+	"github.com/offstage-go/offstage/internal/objects"
+	"github.com/offstage-go/offstage/internal/objects/s3store"
+	"github.com/offstage-go/offstage/store"
+)
+
+func init() {
+	objects.Register("s3", func(ctx context.Context, root string) (objects.Store, error) {
+		return s3store.Open(ctx, root, nil)
+	})
+}
+
+// Options adjust [Open]. The zero value opens a root as [store.Open] does.
+type Options struct {
+	// Client supplies the configuration in place of the environment: credentials,
+	// region, endpoint, HTTP client and middleware. It is copied, not changed. Its
+	// retryer is not used, though its RetryMaxAttempts is.
+	Client *sdk.Client
+}
+
+// Open returns the store at s3://bucket/prefix. It lists the prefix once, so that
+// a wrong bucket or wrong credentials show here. The context governs only this
+// call.
+func Open(ctx context.Context, root string, opts Options) (store.Store, error) {
+	s, err := s3store.Open(ctx, root, opts.Client)
+	if err != nil {
+		return nil, err
+	}
+	return objects.Seal(s), nil
+}
