@@ -118,7 +118,7 @@ func writeTable(w io.Writer, rows [][]string, names int) error {
 	widths := make([]int, len(rows[0]))
 	for _, row := range rows {
 		for i, cell := range row {
-			if strings.ContainsFunc(cell, unicode.IsControl) {
+			if strings.ContainsFunc(cell, func(r rune) bool { return !unicode.IsGraphic(r) }) {
 				row[i] = strconv.Quote(cell)
 			}
 			widths[i] = max(widths[i], utf8.RuneCountInString(row[i]))

@@ -40,6 +40,7 @@ func newRootCommand() *cobra.Command {
 		newImportCommand(),
 		newInspectCommand(),
 		newLsCommand(),
+		newMemCommand(),
 		newVerifyCommand(),
 		newVersionCommand(),
 	)
