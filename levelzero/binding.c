@@ -117,12 +117,8 @@ ze_result_t oz_context_create(uintptr_t driver, uintptr_t device, uintptr_t *out
 ze_result_t oz_context_status(uintptr_t context) { return CALL(zeContextGetStatus, P(context)); }
 ze_result_t oz_context_destroy(uintptr_t context) { return CALL(zeContextDestroy, P(context)); }
 
-static const ze_relaxed_allocation_limits_exp_desc_t no_limit = {
-	.stype = ZE_STRUCTURE_TYPE_RELAXED_ALLOCATION_LIMITS_EXP_DESC,
-	.flags = ZE_RELAXED_ALLOCATION_LIMITS_EXP_FLAG_MAX_SIZE,
-};
-
-ze_result_t oz_alloc_device(uintptr_t context, uintptr_t device, size_t size, size_t align, int relaxed, uintptr_t *out) {
+ze_result_t oz_alloc_device(uintptr_t context, uintptr_t device, size_t size, size_t align, ze_structure_type_t relaxed, uintptr_t *out) {
+	ze_relaxed_allocation_limits_exp_desc_t no_limit = {.stype = relaxed, .flags = ZE_RELAXED_ALLOCATION_LIMITS_EXP_FLAG_MAX_SIZE};
 	ze_device_mem_alloc_desc_t desc = {.stype = ZE_STRUCTURE_TYPE_DEVICE_MEM_ALLOC_DESC, .pNext = relaxed ? &no_limit : NULL};
 	return CALL(zeMemAllocDevice, P(context), &desc, size, align, P(device), P(out));
 }
@@ -131,7 +127,8 @@ ze_result_t oz_make_resident(uintptr_t context, uintptr_t device, uintptr_t addr
 	return CALL(zeContextMakeMemoryResident, P(context), P(device), P(addr), size);
 }
 
-ze_result_t oz_alloc_host(uintptr_t context, uintptr_t existing, size_t size, size_t align, int relaxed, void **out) {
+ze_result_t oz_alloc_host(uintptr_t context, uintptr_t existing, size_t size, size_t align, ze_structure_type_t relaxed, void **out) {
+	ze_relaxed_allocation_limits_exp_desc_t no_limit = {.stype = relaxed, .flags = ZE_RELAXED_ALLOCATION_LIMITS_EXP_FLAG_MAX_SIZE};
 	const void *next = relaxed ? &no_limit : NULL;
 	oz_memmap_desc map = {.stype = OZ_STYPE_MEMMAP, .pNext = next, .pSystemMemory = P(existing), .size = size};
 	ze_host_mem_alloc_desc_t desc = {.stype = ZE_STRUCTURE_TYPE_HOST_MEM_ALLOC_DESC, .pNext = existing ? &map : next};

@@ -30,10 +30,11 @@ ze_result_t oz_context_create(uintptr_t driver, uintptr_t device, uintptr_t *out
 ze_result_t oz_context_status(uintptr_t context);
 ze_result_t oz_context_destroy(uintptr_t context);
 
-ze_result_t oz_alloc_device(uintptr_t context, uintptr_t device, size_t size, size_t align, int relaxed, uintptr_t *out);
+// relaxed is the type of the descriptor that lifts the limit on size, or 0.
+ze_result_t oz_alloc_device(uintptr_t context, uintptr_t device, size_t size, size_t align, ze_structure_type_t relaxed, uintptr_t *out);
 ze_result_t oz_make_resident(uintptr_t context, uintptr_t device, uintptr_t addr, size_t size);
 // With existing != 0, oz_alloc_host maps that memory in place of allocating.
-ze_result_t oz_alloc_host(uintptr_t context, uintptr_t existing, size_t size, size_t align, int relaxed, void **out);
+ze_result_t oz_alloc_host(uintptr_t context, uintptr_t existing, size_t size, size_t align, ze_structure_type_t relaxed, void **out);
 ze_result_t oz_free(uintptr_t context, uintptr_t addr);
 ze_result_t oz_alloc_properties(uintptr_t context, uintptr_t addr, ze_memory_type_t *type, uintptr_t *device);
 ze_result_t oz_address_range(uintptr_t context, uintptr_t addr, uintptr_t *base, size_t *size);

@@ -47,7 +47,7 @@ func (d *Device) AdoptContext(handle uintptr) (*Context, error) {
 	if handle == 0 {
 		return nil, errors.New("levelzero: the context to adopt is 0: pass its owner's ze_context_handle_t")
 	}
-	if err := check("zeContextGetStatus", C.oz_context_status(C.uintptr_t(handle))); err != nil {
+	if err := check("zeContextGetStatus", C.oz_context_status(C.uintptr_t(handle))); err != nil && !errors.Is(err, errors.ErrUnsupported) {
 		return nil, err
 	}
 	return newContext(d, C.uintptr_t(handle), true), nil

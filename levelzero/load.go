@@ -106,6 +106,7 @@ type driver struct {
 	version  string
 	inOrder  bool // its immediate lists can keep order by themselves
 	memmap   bool // zeMemAllocHost can map existing memory
+	relaxed  bool // relaxed limits are a standard extension, not an experimental one
 	importer C.oz_importer
 	bfloat16 bool
 	sysman   *sysman
@@ -136,6 +137,7 @@ func driverDevices(handle C.uintptr_t, sysman *sysman) ([]*Device, error) {
 		// An older driver ignores the flag without a word, so trying it proves nothing.
 		inOrder:  api >= 1<<16|7,
 		memmap:   has("ZE_extension_external_memmap_sysmem"),
+		relaxed:  has("ZE_extension_relaxed_allocation_limits"),
 		importer: C.oz_find_importer(handle),
 		bfloat16: has("ZE_extension_bfloat16_conversions"),
 		sysman:   sysman,

@@ -140,12 +140,16 @@ func (c *Context) canAlloc(size int) error {
 	return c.usable()
 }
 
-// relaxed says whether an allocation must ask to exceed the device's limit.
-func (c *Context) relaxed(size int) C.int {
-	if int64(size) > c.device.props.MaxAlloc {
-		return 1
+// relaxed returns the type of the descriptor by which an allocation asks to exceed
+// the device's limit, or 0 if it need not.
+func (c *Context) relaxed(size int) C.ze_structure_type_t {
+	switch {
+	case int64(size) <= c.device.props.MaxAlloc:
+		return 0
+	case c.device.driver.relaxed:
+		return C.OZ_STYPE_RELAXED
 	}
-	return 0
+	return C.ZE_STRUCTURE_TYPE_RELAXED_ALLOCATION_LIMITS_EXP_DESC
 }
 
 func address(mem []byte) uintptr { return uintptr(unsafe.Pointer(unsafe.SliceData(mem))) }

@@ -12,6 +12,7 @@
 #define OZ_INIT_GPU 0x1
 #define OZ_STYPE_INIT 0x00020021
 #define OZ_STYPE_MEMMAP 0x00020037
+#define OZ_STYPE_RELAXED 0x10016 // its descriptor is laid out as the experimental one
 
 typedef struct {
 	ze_structure_type_t stype;
@@ -67,6 +68,12 @@ _Static_assert(OZ_QUEUE_IN_ORDER == ZE_COMMAND_QUEUE_FLAG_IN_ORDER, "OZ_QUEUE_IN
 _Static_assert(OZ_INIT_GPU == ZE_INIT_DRIVER_TYPE_FLAG_GPU, "OZ_INIT_GPU");
 _Static_assert(OZ_STYPE_INIT == ZE_STRUCTURE_TYPE_INIT_DRIVER_TYPE_DESC, "OZ_STYPE_INIT");
 _Static_assert(OZ_STYPE_MEMMAP == ZE_STRUCTURE_TYPE_EXTERNAL_MEMMAP_SYSMEM_EXT_DESC, "OZ_STYPE_MEMMAP");
+#endif
+
+#ifdef ZE_RELAXED_ALLOCATION_LIMITS_EXT_NAME
+OZ_SAME_FIELD(ze_relaxed_allocation_limits_exp_desc_t, ze_relaxed_allocation_limits_ext_desc_t, flags)
+_Static_assert((int)ZE_RELAXED_ALLOCATION_LIMITS_EXP_FLAG_MAX_SIZE == (int)ZE_RELAXED_ALLOCATION_LIMITS_EXT_FLAG_MAX_SIZE, "MAX_SIZE");
+_Static_assert(OZ_STYPE_RELAXED == ZE_STRUCTURE_TYPE_RELAXED_ALLOCATION_LIMITS_EXT_DESC, "OZ_STYPE_RELAXED");
 #endif
 
 #endif

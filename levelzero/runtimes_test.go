@@ -107,6 +107,8 @@ func smoke(t *testing.T) {
 		ok(t, s.Copy([]levelzero.Copy{{Dst: at(mem), Src: addr, Size: 3, Rows: 4, DstPitch: 3, SrcPitch: pitch}}))
 	}
 	ok(t, s.Synchronize())
+	guest := rigOver(t, must(gpu.AdoptContext(r.Handle())))
+	ok(t, errors.Join(guest.CheckMemory(addr, 4<<20), guest.wrap(s.Handle()).Record(guest.event())))
 	pinned := mapped(t, 8192)
 	ok(t, errors.Join(r.Pin(pinned), r.Unpin(pinned)))
 	if err := r.CheckMemory(at(pinned), 1); err == nil || !strings.Contains(err.Error(), "not memory of this context") {
@@ -117,9 +119,9 @@ func smoke(t *testing.T) {
 	}
 }
 
-// newer.h checks itself against any headers that are new enough. No package of
-// Debian 12 or conda-forge has those, so OFFSTAGE_ZE_INCLUDE names a folder that
-// holds level_zero/ze_api.h, and without it the system's are tried.
+// newer.h checks itself against any headers that are new enough, which those of
+// Debian 12 are not. OFFSTAGE_ZE_INCLUDE names a folder that holds a newer
+// level_zero/ze_api.h.
 func TestNewerDeclarations(t *testing.T) {
 	if testing.Short() || testenv.Root() == "" {
 		t.Skip("runs the compiler")

@@ -20,7 +20,8 @@ func IsRerun() bool { return os.Getenv(rerunVar) != "" }
 
 // Rerun runs the tests that match a -test.run pattern in a new process, with more
 // in its environment, since a loader looks at that only once. It fails t unless
-// they pass, and returns their verbose output. Within a rerun it skips t.
+// they pass, and returns their verbose output. It leaves out the tests of other
+// backends, and within a rerun it skips t.
 func Rerun(t *testing.T, pattern string, env ...string) string {
 	t.Helper()
 	out, err := TryRerun(t, pattern, env...)
@@ -45,7 +46,8 @@ func TryRerun(t *testing.T, pattern string, env ...string) (string, error) {
 	if deadline, ok := t.Deadline(); ok {
 		timeout = max(time.Until(deadline)*9/10, time.Second)
 	}
-	cmd := exec.CommandContext(t.Context(), self, "-test.v", "-test.short", "-test.timeout="+timeout.String(), "-test.run="+pattern)
+	cmd := exec.CommandContext(t.Context(), self, "-test.v", "-test.short", "-test.timeout="+timeout.String(), "-test.run="+pattern,
+		"-test.skip=^TestCUDA|./^(cpu|cuda)$")
 	// The race detector would idle for a second at exit.
 	cmd.Env = append(os.Environ(), rerunVar+"=1", "GORACE="+os.Getenv("GORACE")+" atexit_sleep_ms=0")
 	cmd.Env = append(cmd.Env, env...)

@@ -80,8 +80,8 @@ static ze_result_t sim_zeDriverGetProperties(object *h, ze_driver_properties_t *
 static ze_result_t sim_zeDriverGetExtensionProperties(object *h, uint32_t *count, ze_driver_extension_properties_t *out) {
 	ENTER_ANYWAY;
 	HANDLE(h, DRIVER);
-	const char *all[] = {"ZE_experimental_relaxed_allocation_limits", "ZE_extension_pci_properties",
-		"ZE_extension_bfloat16_conversions", "ZE_extension_external_memmap_sysmem"};
+	const char *all[] = {is_old() ? "ZE_experimental_relaxed_allocation_limits" : "ZE_extension_relaxed_allocation_limits",
+		"ZE_extension_pci_properties", "ZE_extension_bfloat16_conversions", "ZE_extension_external_memmap_sysmem"};
 	uint32_t total = is_old() ? 2 : omitted(all[3]) ? 3 : 4;
 	for (uint32_t i = 0, n = clamp(count, out, total); i < n; i++) {
 		strcpy(out[i].name, all[i]);

@@ -91,7 +91,7 @@ static const chained *find(const chained *c, uint32_t stype) {
 }
 
 static bool size_allowed(const void *next, size_t size) {
-	const chained *relaxed = find(next, ZE_STRUCTURE_TYPE_RELAXED_ALLOCATION_LIMITS_EXP_DESC);
+	const chained *relaxed = find(next, is_old() ? ZE_STRUCTURE_TYPE_RELAXED_ALLOCATION_LIMITS_EXP_DESC : 0x10016);
 	return size > 0 && size <= (relaxed && relaxed->flags & ZE_RELAXED_ALLOCATION_LIMITS_EXP_FLAG_MAX_SIZE ? TILES * TILE_BYTES : MAX_ALLOC);
 }
 

@@ -6,7 +6,7 @@
 //
 // It has two cards of two tiles each. Only the first card has a copy engine.
 //
-//   OFFSTAGE_ZESIM=old   a driver of specification 1.3; otherwise one of 1.14
+//   OFFSTAGE_ZESIM=old   a driver of specification 1.3; otherwise one of 1.14, with later extensions
 //   ZESIM_OMIT=a,b       entry points and extensions to leave out
 //
 // It also heeds ZE_FLAT_DEVICE_HIERARCHY=FLAT, ZES_ENABLE_SYSMAN=1, and a

@@ -51,10 +51,8 @@ ze_result_t enter(entry **cached, const char *name, bool needs_device) {
 	ze_result_t r = tick(*cached);
 	// A release that fails can only leak, so "*" leaves those alone.
 	if (r == OK && !strstr(name, "Destroy") && !strstr(name, "Free") && !strstr(name, "Release")) r = tick(any);
-	if (r == ERR(DEVICE_LOST)) {
-		lost = true;
-		discard_commands();
-	}
+	if (r == ERR(DEVICE_LOST)) lost = true;
+	if (lost) discard_commands(); // no thread hears of the loss while a copy still runs
 	return r == OK && lost && needs_device ? ERR(DEVICE_LOST) : r;
 }
 
