@@ -163,8 +163,10 @@ func (p *Place) Open(ctx context.Context, step int64) (*Source, error) {
 	return p.openFiles(ctx)
 }
 
-func (p *Place) openFiles(ctx context.Context) (_ *Source, err error) {
-	kind, set := HuggingFace, new(fileSet)
+func (p *Place) openFiles(ctx context.Context) (*Source, error) {
+	var set *fileSet
+	var err error
+	kind := HuggingFace
 	switch {
 	case p.file == "":
 		set, err = readFolder(ctx, p.folder)

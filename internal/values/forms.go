@@ -81,7 +81,7 @@ func (f *form) save(v reflect.Value) ([]byte, error) {
 		return nil, err
 	}
 	if !f.gives(back, data) || v.Type() != reflect.TypeFor[json.RawMessage]() && !alike(v, back.Elem(), 0) {
-		return nil, fmt.Errorf("Unmarshal%s does not bring back all of this %v: marshal every field, name an embedded one, or tag it `json:\"-\"`", f.name, v.Type())
+		return nil, fmt.Errorf("its Unmarshal%s does not bring back all of this %v: marshal every field, name an embedded one, or tag it `json:\"-\"`", f.name, v.Type())
 	}
 	return data, nil
 }
