@@ -19,4 +19,4 @@ done
 echo "== ruff and mypy"
 ruff check .
 ruff format --check .
-mypy --strict --ignore-missing-imports bench
+mypy --strict --ignore-missing-imports --exclude testdata bench

@@ -35,6 +35,7 @@ func newRootCommand() *cobra.Command {
 	}
 	root.SetVersionTemplate("offstage {{.Version}}\n")
 	root.AddCommand(
+		newBenchCommand(),
 		newDevicesCommand(),
 		newExportCommand(),
 		newImportCommand(),

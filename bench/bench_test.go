@@ -1,0 +1,309 @@
+package bench
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/google/go-cmp/cmp"
+
+	"github.com/offstage-go/offstage/device"
+	"github.com/offstage-go/offstage/internal/testdev"
+	"github.com/offstage-go/offstage/tensor"
+)
+
+func TestMain(m *testing.M) { testdev.Main(m) }
+
+// tiny has the awkward kinds of tensor, in an order that is not a layout's.
+func tiny() Workload {
+	return Workload{Name: "tiny", Tensors: []Tensor{
+		{"z.odd", tensor.U8, []int{4099}},
+		{"scalar", tensor.F64, nil},
+		{"empty", tensor.F32, []int{0, 3}},
+		{"several pieces", tensor.BF16, []int{3, pieceSize/4 + 1}},
+		{"packed", tensor.F4, []int{2, 3}},
+		{"mask", tensor.Bool, []int{5}},
+	}}
+}
+
+// ownRows returns every row that needs no peer.
+func ownRows() (rows []string) {
+	for _, g := range groups {
+		for _, row := range g.rows {
+			if j, ok := jobOf(row); ok && j.side != theirs {
+				rows = append(rows, row)
+			}
+		}
+	}
+	return rows
+}
+
+func wantEmpty(t *testing.T, dir string) {
+	t.Helper()
+	if left, err := os.ReadDir(dir); err != nil || len(left) > 0 {
+		t.Errorf("the folder still holds %v (%v)", left, err)
+	}
+}
+
+func TestEveryRowRuns(t *testing.T) {
+	testdev.Each(t, func(t *testing.T, dev *device.Device) {
+		dir := t.TempDir()
+		report, err := Run(t.Context(), dev, tiny(), Options{Runs: 2, Dir: dir, Rows: ownRows()})
+		if err != nil {
+			t.Fatal(err)
+		}
+		wantEmpty(t, dir)
+		if diff := cmp.Diff(ownRows(), report.Verified); diff != "" {
+			t.Errorf("verified rows (-want +got):\n%s", diff)
+		}
+		if want := int64(4099 + 8 + 6*(pieceSize/4+1) + 3 + 5); report.Bytes != want {
+			t.Errorf("%d bytes, want %d", report.Bytes, want)
+		}
+		if simulated := strings.Contains(strings.ToLower(dev.Info().Name), "simulated"); simulated != report.Simulated {
+			t.Errorf("Simulated is %v on %s", report.Simulated, dev.Info().Name)
+		}
+		if report.Simulated {
+			text := report.String()
+			if len(report.Results) > 0 || strings.Contains(text, "median") || !strings.Contains(text, "Not measured") {
+				t.Errorf("a simulation gave figures:\n%s", text)
+			}
+			if err := report.Plot(new(strings.Builder), "svg"); err == nil {
+				t.Error("a simulation was plotted")
+			}
+			return
+		}
+		for _, row := range ownRows() {
+			r := report.Results[row]
+			if len(r.Samples) != 2 || r.Min <= 0 || r.Min > r.Seconds || r.Seconds > r.Max || len(r.Ratios) < 2 {
+				t.Errorf("%s: %+v", row, r)
+			}
+		}
+	})
+}
+
+func newRig(t testing.TB, dev *device.Device, w Workload, opts Options) (*rig, []*trial) {
+	t.Helper()
+	r := &rig{dev: dev}
+	t.Cleanup(func() {
+		if err := r.close(); err != nil {
+			t.Error(err)
+		}
+	})
+	trials, err := r.setUp(t.Context(), w, opts)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return r, trials
+}
+
+// Each way of each row runs once properly. Then it runs again and does nothing,
+// with all that the first run left still in place.
+func TestStaleResultsFail(t *testing.T) {
+	r, trials := newRig(t, testdev.Open(t, "cpu"), tiny(), Options{Dir: t.TempDir(), Rows: ownRows()})
+	for _, trial := range trials {
+		after := trial.after
+		trial.after = nil
+		if err := r.run(t.Context(), trial, true); err != nil {
+			t.Fatalf("%v: %v", trial, err)
+		}
+		trial.after, trial.act = after, func(context.Context, *clock) error { return nil }
+		if err := r.run(t.Context(), trial, false); !errors.Is(err, errWrongBytes) {
+			t.Errorf("%v did nothing, and got %v", trial, err)
+		}
+	}
+}
+
+func TestOneStaleByteFails(t *testing.T) {
+	r, trials := newRig(t, testdev.Open(t, "cpu"), tiny(), Options{Rows: []string{"sync"}})
+	sync, act := trials[0], trials[0].act
+	for i, tensor := range r.workload.Tensors {
+		for _, at := range []int{0, r.size(i) / 2, r.size(i) - 1} {
+			if r.size(i) == 0 {
+				continue
+			}
+			sync.act = act
+			if err := r.run(t.Context(), sync, true); err != nil {
+				t.Fatal(err)
+			}
+			sync.act = func(ctx context.Context, c *clock) error {
+				stale := &r.pageable[r.bounds[i]+at]
+				defer func(b byte) { *stale = b }(*stale)
+				return act(ctx, c)
+			}
+			want := fmt.Sprintf("wrong bytes: tensor %q differs at byte %d", tensor.Name, at)
+			if err := r.run(t.Context(), sync, true); err == nil || err.Error() != want {
+				t.Errorf("got %v, want %s", err, want)
+			}
+		}
+	}
+}
+
+func TestARoundNeverRepeatsAVersion(t *testing.T) {
+	r, trials := newRig(t, testdev.Open(t, "cpu"), tiny(), Options{Dir: t.TempDir(), Rows: ownRows()})
+	taken := 0
+	for _, trial := range trials {
+		before := r.version
+		if err := r.run(t.Context(), trial, true); err != nil {
+			t.Fatal(err)
+		}
+		taken += (int(r.version) - int(before) + 255) % 255
+	}
+	if taken < len(trials) || taken >= 255/2 {
+		t.Errorf("%d trials took %d of the 255 versions", len(trials), taken)
+	}
+}
+
+func TestRoundsInterleaveAndKeepTheBestWay(t *testing.T) {
+	var order []string
+	fake := func(row, way string, seconds ...float64) *trial {
+		return &trial{
+			rows: []string{row}, way: way,
+			act: func(_ context.Context, c *clock) error {
+				order = append(order, way)
+				c.laps, seconds = seconds[:1], seconds[1:]
+				return nil
+			},
+			check: func(context.Context, version) error { return nil },
+		}
+	}
+	trials := []*trial{
+		fake("limit", "steady", 99, 10, 10, 10),
+		fake("limit", "unlucky", 9, 30, 8, 8),
+		fake("limit", "slow", 20, 20),
+		fake("sync", "only", 1, 40, 16, 32),
+	}
+	r, _ := newRig(t, testdev.Open(t, "cpu"), tiny(), Options{Rows: []string{"sync"}})
+	opts := Options{Runs: 3, Progress: func(int, int, string) {}}
+	if err := r.rounds(t.Context(), trials, opts); err != nil {
+		t.Fatal(err)
+	}
+	want := "steady unlucky slow only steady unlucky slow only steady unlucky only steady unlucky only"
+	if diff := cmp.Diff(want, strings.Join(order, " ")); diff != "" {
+		t.Errorf("order (-want +got):\n%s", diff)
+	}
+	results := r.report(trials, opts).Results
+	if got := results["limit"]; got.Way != "unlucky" || got.Seconds != 8 || got.Max != 30 {
+		t.Errorf("limit: %+v", got)
+	}
+	if got := results["sync"]; got.Seconds != 32 || got.Min != 16 || got.Ratios["limit"] != 0.25 {
+		t.Errorf("sync: %+v", got)
+	}
+}
+
+func TestAWorkloadsOwnBytes(t *testing.T) {
+	w := tiny()
+	w.Read = func(_ context.Context, index int, p []byte, offset int64) error {
+		for i := range p {
+			p[i] = byte(index + (int(offset)+i)%251)
+		}
+		return nil
+	}
+	r, trials := newRig(t, testdev.Open(t, "cpu"), w, Options{Rows: []string{"sync"}})
+	if err := r.run(t.Context(), trials[0], true); err != nil {
+		t.Fatal(err)
+	}
+	const index, at = 3, pieceSize + 7
+	if got, want := r.pageable[r.bounds[index]+at], byte(index+at%251)^byte(r.version); got != want {
+		t.Errorf("got %d, want %d", got, want)
+	}
+}
+
+func TestScatteredTensorsHaveNoNeighbours(t *testing.T) {
+	r, _ := newRig(t, testdev.Open(t, "cpu"), uniform("even", 200, 1024), Options{Rows: []string{"sync"}})
+	m, err := r.scattered()
+	if err != nil {
+		t.Fatal(err)
+	}
+	var starts []uintptr
+	for _, buf := range m.bufs {
+		starts = append(starts, buf.Addr())
+	}
+	if slices.IsSorted(starts) {
+		t.Error("the tensors are in order")
+	}
+	slices.Sort(starts)
+	for i := range starts[1:] {
+		if starts[i+1] <= starts[i]+1024 {
+			t.Fatalf("tensors at %#x and %#x touch", starts[i], starts[i+1])
+		}
+	}
+}
+
+func TestWorkloads(t *testing.T) {
+	for _, c := range []struct {
+		w              Workload
+		tensors, bytes int
+	}{{GPT2(), 444, 1_493_277_696}, {Small(), 20_000, 20_000 * 16 << 10}} {
+		bounds, err := c.w.bounds()
+		if err != nil || len(c.w.Tensors) != c.tensors || bounds[c.tensors] != c.bytes {
+			t.Errorf("%s: %d tensors, %d bytes, %v", c.w.Name, len(c.w.Tensors), bounds[len(bounds)-1], err)
+		}
+	}
+}
+
+func TestRefusals(t *testing.T) {
+	one := func(dtype tensor.DType, shape ...int) Workload {
+		return Workload{Tensors: []Tensor{{"w", dtype, shape}}}
+	}
+	unreadable := tiny()
+	unreadable.Read = func(context.Context, int, []byte, int64) error { return errors.New("gone") }
+	dev := testdev.Open(t, "cpu")
+	for want, c := range map[string]struct {
+		w    Workload
+		opts Options
+	}{
+		"holds no bytes":               {w: one(tensor.F32, 0)},
+		`tensor "w"`:                   {w: one(tensor.F32, -1)},
+		"larger than any memory":       {w: one(tensor.U8, 1<<56)},
+		"choose fewer rows":            {w: one(tensor.U8, 1<<50)},
+		"two tensors are named":        {w: Workload{Tensors: slices.Repeat(one(tensor.U8, 1).Tensors, 2)}},
+		"gone":                         {w: unreadable},
+		"cannot make -1 runs":          {tiny(), Options{Runs: -1}},
+		`no row "fast"; choose from`:   {tiny(), Options{Rows: []string{"fast"}}},
+		"needs a peer":                 {tiny(), Options{Rows: []string{"torch-stage"}}},
+		"they need a file system":      {tiny(), Options{Dir: "s3://bucket/x"}},
+		"not a directory":              {tiny(), Options{Dir: os.DevNull}},
+		"must be a Python interpreter": {tiny(), Options{Dir: t.TempDir(), Peer: "/nonexistent/python"}},
+		"no answer (exit status 1)":    {tiny(), Options{Dir: t.TempDir(), Peer: "false"}},
+	} {
+		if report, err := Run(t.Context(), dev, c.w, c.opts); report != nil || err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("got %v, want an error with %q", err, want)
+		}
+	}
+	if _, err := Run(t.Context(), nil, tiny(), Options{}); err == nil {
+		t.Error("ran with no device")
+	}
+}
+
+func TestCancellingLeavesNothing(t *testing.T) {
+	ctx, cancel := context.WithCancel(t.Context())
+	defer cancel()
+	dir := t.TempDir()
+	_, err := Run(ctx, testdev.Open(t, "cpu"), tiny(), Options{Dir: dir, Progress: func(_, _ int, row string) {
+		if row == "save-sync" {
+			cancel()
+		}
+	}})
+	if !errors.Is(err, context.Canceled) {
+		t.Errorf("got %v", err)
+	}
+	wantEmpty(t, dir)
+}
+
+func TestShortMemoryLeavesOutTheExtras(t *testing.T) {
+	chosen, err := choose(Options{}, true)
+	if err != nil {
+		t.Fatal(err)
+	}
+	for free, want := range map[int64][]string{700: nil, 600: {"device-stall"}, 500: {"device-stall", "sync-fresh"}} {
+		room := room{host: free, cpu: true}
+		kept, leftOut := room.fit(chosen, 100)
+		if err := room.holds(kept, 100); err != nil || !slices.Equal(leftOut, want) {
+			t.Errorf("with %d bytes, left out %v (%v), want %v", free, leftOut, err, want)
+		}
+	}
+}
