@@ -1,7 +1,7 @@
 # GOTESTFLAGS reaches go test, as in: make test GOTESTFLAGS=-race
 GO ?= go
 
-.PHONY: test deps lint
+.PHONY: test deps lint gpu-bundle
 
 test:
 	GO=$(GO) scripts/test.sh $(GOTESTFLAGS)
@@ -11,3 +11,6 @@ deps:
 
 lint:
 	GO=$(GO) scripts/lint.sh
+
+gpu-bundle:
+	GO=$(GO) scripts/gpu-bundle.sh
