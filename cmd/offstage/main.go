@@ -16,6 +16,8 @@ import (
 	"syscall"
 
 	"github.com/spf13/cobra"
+
+	_ "github.com/offstage-go/offstage/store/s3" // for s3:// roots
 )
 
 func main() {

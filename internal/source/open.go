@@ -33,9 +33,8 @@ func Open(ctx context.Context, location string, step int64) (*Source, error) {
 
 // A Place is a path or URL that has been looked at, but not read.
 type Place struct {
-	// Store and Listing are nil unless the place is a folder.
-	Store   objects.Store
-	Listing *catalog.Listing
+	Store   objects.Store    // nil for a local file
+	Listing *catalog.Listing // nil for any file
 
 	location string
 	folder   folder // the place, or what holds it
@@ -72,8 +71,8 @@ func Locate(ctx context.Context, location string) (p *Place, err error) {
 			return p, nil
 		}
 	} else if parent, name := path.Split(location); !strings.HasSuffix(parent, "://") && (strings.HasSuffix(name, Suffix) || isIndex(name)) {
-		s, err := OpenStore(ctx, parent)
-		p.folder, p.file = storeFolder{store: s}, name
+		p.Store, err = OpenStore(ctx, parent)
+		p.folder, p.file = storeFolder{store: p.Store}, name
 		return p, err
 	}
 	if p.Store, err = OpenStore(ctx, location); err != nil {
@@ -99,8 +98,8 @@ func (p *Place) IsRoot() bool {
 	})
 }
 
-// Steps returns the commits of a root that a step, or Newest, may mean: one, or
-// all of them, oldest first. It fails if there is none.
+// Steps returns the commit of one step of a root, or for Newest those of all its
+// steps, oldest first. It fails if there is none.
 func (p *Place) Steps(step int64) ([]format.Key, error) {
 	steps := p.Listing.Steps()
 	is := func(k format.Key) bool { return k.Step == step }
@@ -179,5 +178,7 @@ func (p *Place) openFiles(ctx context.Context) (*Source, error) {
 	if err != nil {
 		return nil, err
 	}
-	return fromFiles(kind, p.location, set), nil
+	s := fromFiles(kind, p.location, set)
+	s.store = p.Store
+	return s, nil
 }

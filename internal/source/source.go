@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/offstage-go/offstage/internal/format"
+	"github.com/offstage-go/offstage/internal/objects"
 	"github.com/offstage-go/offstage/internal/pieces"
 	"github.com/offstage-go/offstage/internal/safetensors"
 	"github.com/offstage-go/offstage/tensor"
@@ -57,13 +58,17 @@ type Source struct {
 	Step      int64             // of a Step
 	WorldSize int               // of a Step, and otherwise 0
 
-	step *format.Step
+	step  *format.Step
+	store objects.Store // nil for a local file
 }
 
-// Close lets go of the source's open files.
+// Close lets go of the source's open files and idle connections.
 func (s *Source) Close() {
 	if s.step != nil {
 		s.step.Close()
+	}
+	if s.store != nil {
+		_ = s.store.Close() // it has only been read
 	}
 }
 

@@ -16,7 +16,7 @@ func fromStep(store objects.Store, step *format.Step) *Source {
 		Kind: Step, Location: store.Location(step.Folder),
 		Contents: Contents{describe(step.Tensors(), Shared), step.Manifest.Values},
 		Step:     step.Manifest.Step, WorldSize: step.Manifest.WorldSize,
-		step: step,
+		step: step, store: store,
 	}
 }
 
