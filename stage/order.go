@@ -57,6 +57,19 @@ func (p *eventPool) close() (err error) {
 	return err
 }
 
+// finish waits for what is queued on a stream, whatever becomes of it. It goes
+// through an event, since CUDA spins a core while it waits for a stream.
+func (p *eventPool) finish(stream *device.Stream) error {
+	e, err := p.record(stream)
+	if err == nil {
+		defer p.put(e)
+		if err = e.Synchronize(); err == nil {
+			return nil
+		}
+	}
+	return errors.Join(err, stream.Synchronize())
+}
+
 // An order is the work that a transfer's copies come after.
 type order []*device.Event
 

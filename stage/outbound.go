@@ -2,7 +2,6 @@ package stage
 
 import (
 	"context"
-	"errors"
 	"sync"
 	"time"
 
@@ -60,14 +59,16 @@ func (o *outbound) run() {
 		err = o.prepare()
 	}
 	if err == nil {
-		// No queue ever fills: each flight holds a slot, or there are few.
 		count, _ := o.state.cuts(o.plan.ChunkSize)
 		pumped, copied := make(chan *flight, min(count, maxFlights)), make(chan *flight, min(count, maxFlights))
 		copying.Go(func() { o.copyHost(pumped, copied) })
 		rest.Go(func() { o.drain(copied) })
 		t.fail(o.pump(pumped))
 		close(pumped)
-		t.fail(errors.Join(s.link.Synchronize(), o.synchronizeSpare()))
+		t.fail(s.events.finish(s.link))
+		if len(o.parked) > 0 {
+			t.fail(s.within.Synchronize()) // still busy only after a failure
+		}
 	}
 	t.fail(err)
 	if o.aside != nil && t.cause() != nil {
@@ -82,14 +83,8 @@ func (o *outbound) run() {
 	o.finish()
 }
 
+// maxFlights bounds the queues between the stages, far above any budget in use.
 const maxFlights = 1 << 16
-
-func (o *outbound) synchronizeSpare() error {
-	if len(o.parked) == 0 {
-		return nil
-	}
-	return o.s.within.Synchronize()
-}
 
 func (o *outbound) prepare() (err error) {
 	if o.snapshot != nil {

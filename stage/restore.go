@@ -60,7 +60,12 @@ func (s *Stager) restore(ctx context.Context, state tensor.State, source Source,
 	if err != nil {
 		return err
 	}
-	defer s.events.put(after...)
+	// Apart from the caller, who may give up on a stream that is stuck.
+	ready := make(chan error, 1)
+	s.active.Go(func() {
+		defer s.events.put(after...)
+		ready <- after.await()
+	})
 
 	turn := s.nextTurn()
 	defer turn.end()
@@ -72,7 +77,12 @@ func (s *Stager) restore(ctx context.Context, state tensor.State, source Source,
 	if err := source.Begin(ctx, plan); err != nil {
 		return err
 	}
-	if err := after.await(); err != nil {
+	select {
+	case err = <-ready:
+	case <-ctx.Done():
+		err = context.Cause(ctx)
+	}
+	if err != nil {
 		return err
 	}
 	return in.run(ctx, plan)
@@ -183,13 +193,5 @@ func (in *inbound) write(m *moves, data []byte) error {
 	if err := m.submit(s.link, driver.HostToDevice, hostmem.Addr(data)); err != nil || s.opts.Blocking {
 		return errors.Join(err, s.link.Synchronize())
 	}
-	copied, err := s.events.record(s.link)
-	if err == nil {
-		defer s.events.put(copied)
-		err = copied.Synchronize()
-	}
-	if err != nil {
-		return errors.Join(err, s.link.Synchronize())
-	}
-	return nil
+	return s.events.finish(s.link)
 }
