@@ -35,7 +35,7 @@ func TestBadTensors(t *testing.T) {
 			{"w", tensor.On(nil, tensor.U8, 1024), "no buffer"},
 			{"w", good.Strided(2), "needs 2047 bytes"},
 			{"w", tensor.Tensor{}, "no dtype"},
-			{"__metadata__", good, "reserved"},
+			{"__metadata__", good, "reserves this name"},
 			{"\xff", good, "UTF-8"},
 		} {
 			// A known layout must not let a bad tensor through.

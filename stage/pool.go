@@ -69,14 +69,19 @@ func (p *pool) reviseBudget() {
 	}
 }
 
+// fits reports whether the budget would have room if the idle memory were freed.
+func (p *pool) fits(size int64, idle []*region) bool {
+	room := p.budget - p.reserved
+	for _, r := range idle {
+		room += r.reserved
+	}
+	return size <= room
+}
+
 // reserve takes size bytes of the budget, freeing idle memory of the other kind
 // if that makes enough room.
 func (p *pool) reserve(size int64, idle *[]*region) bool {
-	room := p.budget - p.reserved
-	for _, r := range *idle {
-		room += r.reserved
-	}
-	if size > room {
+	if !p.fits(size, *idle) {
 		return false
 	}
 	for size > p.budget-p.reserved {

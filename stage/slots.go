@@ -38,7 +38,7 @@ func (p *pool) wantSlots(count, size int) int {
 	p.wanted, p.cannotGrow = count, nil
 
 	// Slots that are pageable only for want of budget get another chance.
-	if p.budget-p.reserved >= int64(p.slotSize) || len(p.idleArenas) > 0 {
+	if p.fits(int64(p.slotSize), p.idleArenas) {
 		p.idleSlots = slices.DeleteFunc(p.idleSlots, func(r *region) bool {
 			if !errors.Is(r.shortOf, errBudgetHeld) {
 				return false
@@ -105,7 +105,9 @@ func (p *pool) addSlot() bool {
 	case p.cannotPin == nil:
 		r.shortOf = errBudgetHeld
 	}
-	if size != p.slotSize || !r.pin && p.slots >= 2 {
+	// What was true when the lock was let go may not be now.
+	roomNow := errors.Is(r.shortOf, errBudgetHeld) && p.fits(int64(size), p.idleArenas)
+	if size != p.slotSize || roomNow || !r.pin && p.slots >= 2 {
 		p.drop(r)
 		return true
 	}

@@ -1,0 +1,27 @@
+package memcopy
+
+import (
+	"bytes"
+	"math/rand/v2"
+	"testing"
+)
+
+func TestBatchCopiesExactlyItsRanges(t *testing.T) {
+	source := rand.NewChaCha8([32]byte{1})
+	rng, src := rand.New(source), make([]byte, 5*Piece)
+	_, _ = source.Read(src)
+	for round := range 12 {
+		longest := []int{700, 20_000, 3 * Piece}[round%3]
+		want, got := make([]byte, len(src)), make([]byte, len(src))
+		var pairs []Pair
+		for at, n := 0, 0; at+n <= len(src); at, n = at+n+rng.IntN(70), rng.IntN(longest) {
+			from := rng.IntN(len(src) - n + 1)
+			copy(want[at:], src[from:from+n])
+			pairs = append(pairs, Pair{got[at : at+n], src[from : from+n]})
+		}
+		[]func([]Pair){Batch, BatchOnOne}[round%2](pairs)
+		if !bytes.Equal(want, got) {
+			t.Fatalf("round %d differs", round)
+		}
+	}
+}
