@@ -148,6 +148,18 @@ func TestReuseWaitsForAWrappedStreamThatWasClosed(t *testing.T) {
 	}
 }
 
+func TestAStreamsFunctionMayFreeDuringClose(t *testing.T) {
+	dev, _ := openFake(t, 64*mib)
+	for range 50 {
+		s, buf := newStream(t, dev), alloc(t, dev, 4096)
+		check(t, buf.UsedBy(s))
+		var err error
+		check(t, s.Run(func() { err = buf.Free() }))
+		check(t, s.Close())
+		check(t, err)
+	}
+}
+
 func TestRetainDelaysReuse(t *testing.T) {
 	dev, _ := openFake(t, 64*mib)
 	buf := alloc(t, dev, 4096)

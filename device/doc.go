@@ -1,6 +1,10 @@
 // Package device is one API over NVIDIA GPUs (build tag cuda), Intel GPUs (build
 // tag xpu) and the CPU: devices, their memory, streams and events.
 //
+// [Current] opens the device that suits this rank, and [Register] adds a type of
+// device. [Device.Alloc] draws on a cache that is safe across streams: see
+// [Buffer.UsedBy] and [MemoryStats].
+//
 // Handles go both ways. [Device.Wrap] and [Device.WrapStream] borrow memory and
 // streams that another runtime owns. [Buffer.Addr], [Stream.Handle] and
 // [Device.Handles] give ours to that runtime's kernels.

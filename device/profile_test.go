@@ -13,6 +13,8 @@ import (
 
 	"github.com/offstage-go/offstage/device"
 	"github.com/offstage-go/offstage/internal/testdev"
+	"github.com/offstage-go/offstage/stage"
+	"github.com/offstage-go/offstage/tensor"
 )
 
 func needTracer(t *testing.T) {
@@ -30,7 +32,15 @@ func TestRangesReachGosTrace(t *testing.T) {
 		var other sync.WaitGroup
 		other.Go(dev.StartRange("within the capture").End)
 		other.Wait()
-		check(t, dev.StopProfiler())
+		stager, err := stage.New(dev, stage.Options{InCaller: true})
+		check(t, err)
+		snapshot, err := stager.Snapshot(t.Context(), tensor.State{Tensors: map[string]tensor.Tensor{"w": tensor.On(alloc(t, dev, 8), tensor.U8, 8)}})
+		check(t, err)
+		snapshot.Release()
+		check(t, errors.Join(stager.Close(), dev.StopProfiler()))
+		if !bytes.Contains(out.Bytes(), []byte("stage.copy")) {
+			t.Error("staging did not mark its copy")
+		}
 		if !bytes.Contains(out.Bytes(), []byte("within the capture")) || bytes.Contains(out.Bytes(), []byte("before the capture")) {
 			t.Error("the trace does not hold just the range within the capture")
 		}

@@ -118,7 +118,8 @@ func (s *Stream) Submit(dir driver.Direction, copies []driver.Copy) error {
 }
 
 // Run queues a call of f on a CPU stream, where Go functions are the kernels. On
-// a GPU the error matches errors.ErrUnsupported.
+// a GPU the error matches errors.ErrUnsupported. f must not wait for its own
+// stream, as freeing a pinned or uncached buffer that the stream has used does.
 func (s *Stream) Run(f func()) error {
 	return s.do("running a function", func() error {
 		runner, ok := s.drv.(driver.Runner)
@@ -166,6 +167,11 @@ func (s *Stream) settle() error {
 func (s *Stream) Close() error {
 	if s == nil || s.core == nil {
 		return nil
+	}
+	if _, runner := s.drv.(driver.Runner); runner && !s.foreign && s.gate.enter() {
+		// Its functions may free buffers, which takes the stream to be open.
+		_ = s.drv.Synchronize() // the one below reports a failure
+		s.gate.leave()
 	}
 	return s.gate.close(func() (err error) {
 		if !s.foreign {
