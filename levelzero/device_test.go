@@ -52,8 +52,8 @@ func TestDevices(t *testing.T) {
 	if n := zesim.Count("contexts"); n != 0 {
 		t.Errorf("listing made %d contexts", n)
 	}
-	if used := zesim.Count("zeInitDrivers") > 0; used == zesim.Old() {
-		t.Errorf("zeInitDrivers used: %v, and Old is %v", used, zesim.Old())
+	if used := zesim.Count("zeInitDrivers") > 0; used != zesim.Has("zeInitDrivers") {
+		t.Errorf("zeInitDrivers used: %v, available: %v", used, !used)
 	}
 }
 
@@ -76,7 +76,7 @@ func TestSysman(t *testing.T) {
 	gpu := devices(t)[0]
 	free, err := gpu.FreeMemory()
 	switch {
-	case zesim.Old() && os.Getenv("ZES_ENABLE_SYSMAN") == "":
+	case zesim.Simulated() && !zesim.Has("zesDriverGetDeviceByUuidExp") && os.Getenv("ZES_ENABLE_SYSMAN") == "":
 		if !errors.Is(err, errors.ErrUnsupported) || !strings.Contains(err.Error(), "ZES_ENABLE_SYSMAN=1") {
 			t.Errorf("with no Sysman, got %d, %v", free, err)
 		}

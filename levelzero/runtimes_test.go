@@ -43,6 +43,13 @@ func TestOtherRuntimes(t *testing.T) {
 	}
 }
 
+func TestARequiredGPUIsNeverSimulated(t *testing.T) {
+	zesim.Need(t)
+	if out, err := zesim.TryRerun(t, "^TestDevices$", "OFFSTAGE_REQUIRE_GPU=xpu"); err == nil || !strings.Contains(out, "asks for an Intel GPU") {
+		t.Errorf("ended with %v:\n%s", err, out)
+	}
+}
+
 // The test driver ignores one call, which is the same as removing it from the
 // binding, and a test of this package must notice.
 func TestTheTestsBite(t *testing.T) {

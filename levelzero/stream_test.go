@@ -34,8 +34,8 @@ func TestStreamUsesWhatTheDriverHas(t *testing.T) {
 	inOrder, onEngine := zesim.Count("in-order lists made"), zesim.Count("copy-engine lists made")
 	s, mem, addr := r.stream(), r.host(64), r.alloc(64)
 	inOrder = zesim.Count("in-order lists made") - inOrder
-	if (inOrder == 1) == zesim.Old() {
-		t.Errorf("made %d in-order lists, and Old is %v", inOrder, zesim.Old())
+	if can := zesim.Has("zeRTASBuilderCreateExp"); (inOrder == 1) != can { // both came with 1.7
+		t.Errorf("made %d in-order lists, where the runtime has them: %v", inOrder, can)
 	}
 	if zesim.Count("copy-engine lists made") != onEngine+1 {
 		t.Error("the stream is not on the copy engine")
@@ -235,7 +235,7 @@ func TestWrapStreamRefusesWhatItCanTell(t *testing.T) {
 	if _, err := r.WrapStream(0); err == nil || !strings.Contains(err.Error(), "no default stream") {
 		t.Errorf("wrapping 0 gave %v", err)
 	}
-	if !zesim.Simulated() || zesim.Old() {
+	if !zesim.Has("zeCommandListGetContextHandle") {
 		return
 	}
 	other := rigOver(t, must(devices(t)[0].NewContext()))

@@ -29,7 +29,7 @@ func TestDriverRefusesMisuse(t *testing.T) {
 	foreign := rigOver(t, must(devices(t)[0].NewContext()))
 	wantMisuse(t, zesim.Kernel(s.Handle(), at(mem), foreign.alloc(64), 64), "another context")
 	wantMisuse(t, zesim.Kernel(s.Handle(), at(mem), addr+1, 64), "edge of an allocation")
-	if zesim.Old() {
+	if !zesim.Has("zeCommandListGetContextHandle") { // or the binding would refuse it first
 		wantMisuse(t, r.wrap(foreign.stream().Handle()).Record(r.event()), "event belongs to another context")
 	}
 	r.hold(s)

@@ -15,7 +15,7 @@ func TestDescribeAsksSysman(t *testing.T) {
 	zesim.Need(t)
 	got := Describe("xpu", 0, driver.Info{Name: "Simulated Intel GPU", Memory: 16 << 30})
 	want := Details{Name: "Simulated Intel GPU", Memory: 16 << 30, FreeMemory: -1, NUMANode: -1, Simulated: true}
-	if !zesim.Old() {
+	if zesim.Has("zesDriverGetDeviceByUuidExp") {
 		want.FreeMemory, want.PCIeGeneration, want.PCIeWidth, want.PCIeBandwidth = 16<<30, 5, 16, bandwidth(5, 16)
 	}
 	if diff := cmp.Diff(want, got); diff != "" {

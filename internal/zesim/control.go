@@ -62,15 +62,19 @@ func Need(t testing.TB) {
 // Simulated reports whether the test driver is in use.
 func Simulated() bool { return library != nil }
 
-// Old reports whether the test driver or its loader lacks the newer entry points.
-func Old() bool {
-	return Simulated() && (os.Getenv(modeVar) == "old" || !loaderHas("zeDeviceSynchronize"))
-}
-
-func loaderHas(symbol string) bool {
+// Has reports whether both the test driver and its loader have an entry point that
+// is newer than specification 1.4.
+func Has(symbol string) bool {
+	if !Simulated() || os.Getenv(modeVar) == "old" {
+		return false
+	}
 	loader := open(os.Getenv(loaderVar), C.RTLD_LAZY)
 	return loader != nil && C.dlsym(loader, cString(symbol)) != nil
 }
+
+// Old reports whether the test driver is in use, with no way to wait for the whole
+// device.
+func Old() bool { return Simulated() && !Has("zeDeviceSynchronize") }
 
 // Count returns how often the driver has had a call such as "zeMemFree", or any
 // call that "*" stands for in [Fail]. It also knows "contexts", "lists", "pools",

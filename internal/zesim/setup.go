@@ -26,6 +26,8 @@ import (
 	"sync"
 	"unsafe"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/offstage-go/offstage/internal/testenv"
 )
 
@@ -51,16 +53,13 @@ var library unsafe.Pointer
 func Setup() (description string, err error) { return setup() }
 
 var setup = sync.OnceValues(func() (string, error) {
-	mode := os.Getenv(modeVar)
-	if mode == "" {
-		switch {
-		case hasGPU():
-			return "a real Intel GPU", nil
-		case strings.Contains(os.Getenv(requireVar), "xpu"):
-			return "", fmt.Errorf("%s asks for an Intel GPU, but there is none under /dev/dri, or no libze_intel_gpu.so.1", requireVar)
-		}
-		mode = "new"
+	if os.Getenv(modeVar) == "" && hasGPU() {
+		return "a real Intel GPU", nil
 	}
+	if strings.Contains(os.Getenv(requireVar), "xpu") {
+		return "", fmt.Errorf("%s asks for an Intel GPU, which takes access to /dev/dri, libze_intel_gpu.so.1 and no %s", requireVar, modeVar)
+	}
+	mode := cmp.Or(os.Getenv(modeVar), "new")
 	if mode != "new" && mode != "old" {
 		return "", fmt.Errorf("%s is %q: choose new or old", modeVar, mode)
 	}
@@ -105,7 +104,7 @@ func hasGPU() bool {
 	nodes, _ := filepath.Glob("/dev/dri/renderD*") // the pattern is well formed
 	for _, node := range nodes {
 		vendor, err := os.ReadFile("/sys/class/drm/" + filepath.Base(node) + "/device/vendor")
-		if err == nil && strings.TrimSpace(string(vendor)) == "0x8086" {
+		if err == nil && strings.TrimSpace(string(vendor)) == "0x8086" && unix.Access(node, unix.R_OK|unix.W_OK) == nil {
 			return open("libze_intel_gpu.so.1", C.RTLD_LAZY) != nil || open("libze_intel_gpu_legacy1.so.1", C.RTLD_LAZY) != nil
 		}
 	}

@@ -1,12 +1,13 @@
-// An old loader refuses a driver that lacks any of its tables, even an empty one.
+// An older loader refuses a driver that lacks any of its tables, even an empty one.
 #include "sim.h"
 
-TABLE(zeGetDeviceExp) TABLE(zeGetCommandQueue) TABLE(zeGetImage) TABLE(zeGetImageExp) TABLE(zeGetFence)
-TABLE(zeGetEventExp) TABLE(zeGetModule) TABLE(zeGetModuleBuildLog) TABLE(zeGetKernel) TABLE(zeGetKernelExp)
-TABLE(zeGetSampler) TABLE(zeGetPhysicalMem) TABLE(zeGetVirtualMem) TABLE(zeGetFabricVertexExp)
-TABLE(zeGetFabricEdgeExp) TABLE(zesGetScheduler) TABLE(zesGetPerformanceFactor) TABLE(zesGetPower)
-TABLE(zesGetFrequency) TABLE(zesGetEngine) TABLE(zesGetStandby) TABLE(zesGetFirmware) TABLE(zesGetFabricPort)
-TABLE(zesGetTemperature) TABLE(zesGetPsu) TABLE(zesGetFan) TABLE(zesGetLed) TABLE(zesGetRas) TABLE(zesGetDiagnostics)
-TABLE(zetGetDevice) TABLE(zetGetContext) TABLE(zetGetCommandList) TABLE(zetGetModule) TABLE(zetGetKernel)
-TABLE(zetGetMetricGroup) TABLE(zetGetMetricGroupExp) TABLE(zetGetMetric) TABLE(zetGetMetricStreamer)
-TABLE(zetGetMetricQueryPool) TABLE(zetGetMetricQuery) TABLE(zetGetTracerExp) TABLE(zetGetDebug)
+TABLE(zeGetCommandQueue) TABLE(zeGetDeviceExp) TABLE(zeGetEventExp) TABLE(zeGetExecutableGraph)
+TABLE(zeGetFabricEdgeExp) TABLE(zeGetFabricVertexExp) TABLE(zeGetFence) TABLE(zeGetGraph) TABLE(zeGetImage)
+TABLE(zeGetImageExp) TABLE(zeGetKernel) TABLE(zeGetKernelExp) TABLE(zeGetModule) TABLE(zeGetModuleBuildLog)
+TABLE(zeGetPhysicalMem) TABLE(zeGetRTASBuilder) TABLE(zeGetRTASParallelOperation) TABLE(zeGetSampler)
+TABLE(zeGetVirtualMem) TABLE(zesGetDiagnostics) TABLE(zesGetEngine) TABLE(zesGetFabricPort) TABLE(zesGetFan)
+TABLE(zesGetFirmware) TABLE(zesGetFrequency) TABLE(zesGetLed) TABLE(zesGetOverclock) TABLE(zesGetPerformanceFactor)
+TABLE(zesGetPower) TABLE(zesGetPsu) TABLE(zesGetRas) TABLE(zesGetScheduler) TABLE(zesGetStandby)
+TABLE(zesGetTemperature) TABLE(zetGetCommandList) TABLE(zetGetContext) TABLE(zetGetDebug) TABLE(zetGetDevice)
+TABLE(zetGetKernel) TABLE(zetGetMetric) TABLE(zetGetMetricGroup) TABLE(zetGetMetricGroupExp) TABLE(zetGetMetricQuery)
+TABLE(zetGetMetricQueryPool) TABLE(zetGetMetricStreamer) TABLE(zetGetModule) TABLE(zetGetTracerExp)
