@@ -35,7 +35,7 @@ func Example() {
 	must(snap.Staged(ctx))          // the tensors may change again
 	b, err := snap.Bytes("model.w") // row-major, and valid until Release
 	must(err)
-	fmt.Println(b)
+	fmt.Printf("%d\n", b)
 	snap.Release()
 	must(s.Close())
 	// Output: [1 4 2 5 3 6]

@@ -58,7 +58,7 @@ var minChunk = os.Getpagesize()
 func (o Options) check() error {
 	switch {
 	case o.Budget < 0 || o.DeviceBudget < 0 || o.Workers < 0:
-		return fmt.Errorf("Budget (%d), DeviceBudget (%d) and Workers (%d) cannot be negative", o.Budget, o.DeviceBudget, o.Workers)
+		return fmt.Errorf("the options Budget (%d), DeviceBudget (%d) and Workers (%d) cannot be negative", o.Budget, o.DeviceBudget, o.Workers)
 	case o.ChunkSize != 0 && (o.ChunkSize < minChunk || o.ChunkSize&(o.ChunkSize-1) != 0):
 		return fmt.Errorf("ChunkSize %d is not a power of two of at least %d", o.ChunkSize, minChunk)
 	case o.Budget != 0 && o.Budget/2 < int64(max(o.ChunkSize, minChunk)):
