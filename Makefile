@@ -1,7 +1,7 @@
 # GOTESTFLAGS reaches go test, as in: make test GOTESTFLAGS=-race
 GO ?= go
 
-.PHONY: test deps lint gpu-bundle
+.PHONY: test deps lint api gpu-bundle
 
 test:
 	GO=$(GO) scripts/test.sh $(GOTESTFLAGS)
@@ -14,3 +14,6 @@ lint:
 
 gpu-bundle:
 	GO=$(GO) scripts/gpu-bundle.sh
+
+api:
+	GO=$(GO) scripts/api.sh
