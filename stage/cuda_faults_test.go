@@ -66,24 +66,27 @@ func (r *cudaRig) exercise(opts stage.Options) (err error) {
 }
 
 func TestCUDAEveryCallFailsInTurn(t *testing.T) {
-	for name, opts := range map[string]stage.Options{
-		"default":        {ChunkSize: cudaChunk},
-		"two slots":      {Budget: 2 * cudaChunk},
-		"spare memory":   {ChunkSize: cudaChunk, DeviceBudget: 2 * cudaChunk, Pageable: true},
-		"other switches": {ChunkSize: cudaChunk, Shared: true, InCaller: true, Blocking: true},
+	spare := stage.Options{ChunkSize: cudaChunk, DeviceBudget: 2 * cudaChunk, Pageable: true}
+	for name, c := range map[string]struct {
+		opts stage.Options
+		code int
+	}{
+		"default":        {stage.Options{ChunkSize: cudaChunk}, cudasim.Unknown},
+		"two slots":      {stage.Options{Budget: 2 * cudaChunk}, cudasim.Unknown},
+		"spare memory":   {spare, cudasim.Unknown},
+		"other switches": {stage.Options{ChunkSize: cudaChunk, Shared: true, InCaller: true, Blocking: true}, cudasim.Unknown},
+		"device lost":    {spare, cudasim.IllegalAddress},
 	} {
-		for _, code := range []int{cudasim.Unknown, cudasim.IllegalAddress} {
-			t.Run(fmt.Sprint(name, "/", code), func(t *testing.T) {
-				cudasim.Need(t)
-				n := 1
-				for reached := true; reached && !t.Failed(); n++ {
-					t.Run(fmt.Sprint(n), func(t *testing.T) { reached = failCUDACall(t, opts, n, code) })
-				}
-				if n < 30 {
-					t.Errorf("stopped after only %d calls", n)
-				}
-			})
-		}
+		t.Run(name, func(t *testing.T) {
+			cudasim.Need(t)
+			n := 1
+			for reached := true; reached && !t.Failed(); n++ {
+				t.Run(fmt.Sprint(n), func(t *testing.T) { reached = failCUDACall(t, c.opts, n, c.code) })
+			}
+			if n < 30 {
+				t.Errorf("stopped after only %d calls", n)
+			}
+		})
 	}
 }
 

@@ -101,10 +101,19 @@ func TestCUDACopiesInFlight(t *testing.T) {
 
 // With the device standing still, a call that waited for it would never return.
 func TestCUDAFenceLeavesTheHostFree(t *testing.T) {
+	t.Run("plain", func(t *testing.T) { fenceOnHeldCUDA(t, 0) })
+	t.Run("with a volatile tensor", func(t *testing.T) { fenceOnHeldCUDA(t, 1) })
+}
+
+func fenceOnHeldCUDA(t *testing.T, volatile int) {
 	const chunks = 8
 	r := newCUDARig(t, "cuda")
 	r.add(chunks, cudaChunk)
-	r.state.Tensors[r.name(0)] = r.state.Tensors[r.name(0)].Volatile()
+	for i := range volatile {
+		r.state.Tensors[r.name(i)] = r.state.Tensors[r.name(i)].Volatile()
+	}
+	fenced, err := r.dev.NewEvent()
+	r.ok(err)
 	zeros := r.zeros(cudaChunk)
 	s := r.warm(stage.Options{ChunkSize: cudaChunk})
 
@@ -114,8 +123,12 @@ func TestCUDAFenceLeavesTheHostFree(t *testing.T) {
 	transfer, err := s.Stream(t.Context(), r.state, &sink)
 	r.ok(err)
 	r.ok(transfer.Fence(t.Context(), r.compute))
-	if got := cudasim.Read(); got.ToHost != chunks*cudaChunk || got.InFlight != chunks+1 {
-		t.Errorf("%d bytes are queued in %d copies, want every chunk and the volatile tensor", got.ToHost, got.InFlight)
+	if got := cudasim.Read(); got.ToHost != chunks*cudaChunk || got.InFlight != int64(chunks+volatile) {
+		t.Errorf("%d bytes are queued in %d copies, want every chunk and volatile tensor", got.ToHost, got.InFlight)
+	}
+	r.ok(r.compute.Record(fenced))
+	if passed, err := fenced.Query(); passed || err != nil {
+		t.Errorf("the fence does not hold the stream: %v, %v", passed, err)
 	}
 	r.overwrite(zeros)
 	release()
