@@ -27,6 +27,7 @@ var exactly = cmp.Options{
 	cmp.Comparer(func(a, b float64) bool { return fmt.Sprint(a) == fmt.Sprint(b) }),
 	cmp.Comparer(func(a, b float32) bool { return fmt.Sprint(a) == fmt.Sprint(b) }),
 	cmp.Comparer(func(a, b complex64) bool { return fmt.Sprint(a) == fmt.Sprint(b) }),
+	cmp.Comparer(func(a, b complex128) bool { return fmt.Sprint(a) == fmt.Sprint(b) }),
 }
 
 func encode(t testing.TB, v any) json.RawMessage {
@@ -346,4 +347,35 @@ func BenchmarkEncode(b *testing.B) {
 			b.Fatal(err)
 		}
 	}
+}
+
+func TestTimeKeepsItsInstant(t *testing.T) {
+	saved, restored := time.Now(), time.Time{} // with a monotonic reading, which no other process could use
+	if restore(t, encode(t, &saved), &restored); !restored.Equal(saved) {
+		t.Errorf("saved %v, restored %v", saved, restored)
+	}
+}
+
+// FuzzDecode checks that whatever is restored can be saved, and then stays as it is.
+func FuzzDecode(f *testing.F) {
+	type state struct {
+		Any      any                   `json:",omitzero"`
+		Progress []*progress           `json:",omitzero"`
+		Map      map[int8][2]complex64 `json:",omitzero"`
+		Bytes    []byte                `json:",omitzero"`
+	}
+	f.Add([]byte(`{"Any":[1e3,{"$[]uint8":"AA=="},{"$float32":"NaN"},{"a":null}],"Map":{"-1":[[1,"Infinity"],[0,0]]},"Bytes":"AA=="}`))
+	f.Add([]byte(encode(f, state{Progress: []*progress{{Best: new(0.5)}}})))
+	f.Fuzz(func(t *testing.T, raw []byte) {
+		var first, second state
+		apply, err := decode(raw, &first)
+		if err != nil {
+			return
+		}
+		apply()
+		restore(t, encode(t, &first), &second)
+		if diff := cmp.Diff(first, second, exactly); diff != "" {
+			t.Fatalf("-first +second:\n%s", diff)
+		}
+	})
 }
