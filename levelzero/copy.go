@@ -71,10 +71,11 @@ func (s *Stream) order() error {
 }
 
 // regionLimits bound the copies that go to zeCommandListAppendMemoryCopyRegion.
-// They are tighter than its 32-bit arguments, and Intel's driver reports no error
+// They are tighter than its 32-bit arguments, and Intel's driver returns no error
 // beyond them. It writes the pitch as it is into a copy engine's field of 18 bits,
-// or 16 with a sign on older integrated GPUs. And it adds an address's offset
-// within its allocation to the region's origin, in 32 bits.
+// aborting in some versions if it does not fit. And it adds an address's offset
+// within its allocation to the region's origin, in 32 bits. Integrated GPUs get a
+// margin, in case an older engine's field is narrower.
 func (c *Context) regionLimits() C.oz_region_limits {
 	limits := C.oz_region_limits{context: c.handle, max_pitch: 1<<18 - 1, huge_import: C._Bool(c.hugeImport.Load())}
 	if c.device.props.Integrated {
