@@ -57,15 +57,15 @@ func grid(shape []int, cells []Cell) []Cuts {
 func tileFlat(shape []int, cells []Cell) (t Tiling, ok bool) {
 	var starts []int
 	for i, c := range cells {
-		first, last := span(shape, c.Box)
-		if last-first+1 != volume(c.Shape) {
+		first, last := Span(shape, c.Box)
+		if last-first+1 != Volume(c.Shape) {
 			return Tiling{}, false
 		}
 		if i == 0 || c.Rank != cells[i-1].Rank {
 			starts, t.Ranks = append(starts, first), t.Ranks.Append(c.Rank)
 		}
 	}
-	t.Flat = cut(starts, volume(shape))
+	t.Flat = cut(starts, Volume(shape))
 	return t, true
 }
 

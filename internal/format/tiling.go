@@ -91,7 +91,7 @@ func (t *Tiling) Holders(shape []int, box Box) []int {
 	case len(t.Grid) > 0:
 		t.visitGrid(shape, box, 0, 0, visit)
 	case len(t.Flat) > 0:
-		first, last := span(shape, box)
+		first, last := Span(shape, box)
 		for cell, end := t.Flat.cell(first), t.Flat.cell(last); cell <= end; cell++ {
 			visit(cell)
 		}
@@ -128,7 +128,7 @@ func (t *Tiling) check(shape []int, worldSize int) error {
 	case len(t.Grid) > 0 && len(t.Grid) != len(shape):
 		return fmt.Errorf("a grid of %d axes for shape %v", len(t.Grid), shape)
 	case len(t.Flat) > 0:
-		axes, lengths = []Cuts{t.Flat}, []int{volume(shape)}
+		axes, lengths = []Cuts{t.Flat}, []int{Volume(shape)}
 	}
 	for axis, cuts := range axes {
 		left, count := lengths[axis], 0
@@ -162,7 +162,8 @@ func (t *Tiling) check(shape []int, worldSize int) error {
 	return nil
 }
 
-func volume(shape []int) int {
+// Volume returns the number of elements in a valid shape.
+func Volume(shape []int) int {
 	n := 1
 	for _, length := range shape {
 		n *= length
@@ -170,8 +171,8 @@ func volume(shape []int) int {
 	return n
 }
 
-// span returns the row-major positions of the first and last element of box.
-func span(shape []int, box Box) (first, last int) {
+// Span returns the row-major positions of the first and last element of box.
+func Span(shape []int, box Box) (first, last int) {
 	for axis, n := range shape {
 		first, last = first*n+box.Start[axis], last*n+box.Start[axis]+box.Shape[axis]-1
 	}

@@ -1,0 +1,138 @@
+package checkpoint
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/offstage-go/offstage/internal/catalog"
+	"github.com/offstage-go/offstage/internal/format"
+	"github.com/offstage-go/offstage/internal/objects"
+)
+
+// A sighting is what one rank sees of the root. A host's view may be stale, so the
+// ranks pool theirs.
+type sighting struct {
+	Records, Aside []format.Key
+	Newest         *format.Record // in case rank 0 cannot see it yet
+}
+
+func (c *Checkpointer) look(ctx context.Context) (sighting, error) {
+	listing, err := catalog.List(ctx, c.store)
+	if err != nil {
+		return sighting{}, err
+	}
+	view := sighting{Records: listing.Records, Aside: listing.Aside}
+	if live := listing.Live(); c.group.Rank != 0 && len(live) > 0 {
+		// If it cannot be read, rank 0 finds out why.
+		if record, err := catalog.ReadRecord(ctx, c.store, live[len(live)-1]); err == nil {
+			view.Newest = &record
+		}
+	}
+	return view, nil
+}
+
+// A damage is a commit that was passed over, and why.
+type damage struct {
+	Key     format.Key
+	Problem string
+}
+
+func (d damage) Error() string { return d.Problem }
+func (d damage) Unwrap() error { return ErrDamaged }
+
+// A chooser proposes commits to read, the newest first.
+type chooser struct {
+	store   objects.Store
+	named   *int64
+	listing catalog.Listing
+	seen    map[format.Key]format.Record
+	tried   map[format.Key]bool
+	damaged []damage
+}
+
+func newChooser(store objects.Store, named *int64, views []sighting) *chooser {
+	ch := &chooser{store: store, named: named, seen: map[format.Key]format.Record{}, tried: map[format.Key]bool{}}
+	for _, v := range views {
+		ch.listing.Merge(v.Records, v.Aside)
+		if v.Newest != nil {
+			ch.seen[v.Newest.Key()] = *v.Newest
+		}
+	}
+	return ch
+}
+
+func (ch *chooser) reject(key format.Key, problem string) {
+	ch.damaged = append(ch.damaged, damage{key, problem})
+}
+
+// next returns a commit that it has not proposed yet, or says why there is none.
+func (ch *chooser) next(ctx context.Context) (format.Record, error) {
+	var gone error
+	for {
+		key, ok := ch.candidate()
+		if !ok {
+			return format.Record{}, ch.exhausted(gone)
+		}
+		ch.tried[key] = true
+		record, err := catalog.ReadRecord(ctx, ch.store, key)
+		switch elsewhere, seen := ch.seen[key]; {
+		case errors.Is(err, ErrDamaged):
+			ch.reject(key, err.Error())
+		case !errors.Is(err, ErrPruned):
+			return record, err
+		case seen:
+			return elsewhere, nil
+		default:
+			// Whoever pruned it has committed another since the root was listed.
+			listing, listErr := catalog.List(ctx, ch.store)
+			if gone = err; listErr != nil {
+				return format.Record{}, listErr
+			}
+			ch.listing.Merge(listing.Records, listing.Aside)
+		}
+	}
+}
+
+func (ch *chooser) candidate() (format.Key, bool) {
+	keys := ch.listing.Live()
+	if ch.named != nil {
+		keys = slices.DeleteFunc(ch.listing.Steps(), func(k format.Key) bool { return k.Step != *ch.named })
+	}
+	for _, key := range slices.Backward(keys) {
+		if !ch.tried[key] {
+			return key, true
+		}
+	}
+	return format.Key{}, false
+}
+
+func (ch *chooser) exhausted(gone error) error {
+	root := ch.store.Location("")
+	var problems, numbers []string
+	for _, d := range ch.damaged {
+		problems = append(problems, d.Problem)
+	}
+	for _, key := range ch.listing.Steps() {
+		numbers = append(numbers, fmt.Sprint(key.Step))
+	}
+	const most = 10
+	if len(numbers) > most {
+		numbers = append([]string{"..."}, numbers[len(numbers)-most:]...)
+	}
+	switch {
+	case ch.named != nil && problems != nil:
+		return fmt.Errorf("step %d in %s: %w", *ch.named, root, ch.damaged[0])
+	case problems != nil:
+		return fmt.Errorf("no step in %s is intact: %w", root, damage{Problem: strings.Join(problems, "; ")})
+	case gone != nil:
+		return gone
+	case ch.named != nil:
+		return fmt.Errorf("%w: %s has steps [%s], and not %d", ErrNoStep, root, strings.Join(numbers, " "), *ch.named)
+	case len(ch.listing.Records) > 0:
+		return fmt.Errorf("no step in %s is intact: %w", root, damage{Problem: "every one has been set aside, and its .aside file says why"})
+	}
+	return fmt.Errorf("%w in %s", ErrNoCheckpoint, root)
+}

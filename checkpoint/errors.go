@@ -1,0 +1,77 @@
+package checkpoint
+
+import (
+	"errors"
+	"fmt"
+	"syscall"
+
+	"github.com/offstage-go/offstage/internal/catalog"
+	"github.com/offstage-go/offstage/internal/format"
+	"github.com/offstage-go/offstage/internal/meet"
+	"github.com/offstage-go/offstage/internal/objects"
+)
+
+// Test for these with [errors.Is]. They match on every rank, whichever failed.
+var (
+	// ErrNoCheckpoint means that no step was ever committed. It is the only error
+	// that gives leave to start afresh.
+	ErrNoCheckpoint = errors.New("no checkpoint")
+
+	// ErrNoStep means that a step asked for by number is not there, or is set aside.
+	ErrNoStep = errors.New("no such step")
+
+	// ErrDamaged means a bad checksum, or a file that is missing or of the wrong
+	// size: in the step that was named, or else in every step.
+	ErrDamaged = format.ErrDamaged
+
+	// ErrPruned means that the step was removed while it was being read.
+	ErrPruned = catalog.ErrPruned
+
+	// ErrNewerFormat means that a later release wrote the step.
+	ErrNewerFormat = format.ErrNewerFormat
+
+	// ErrMismatch means that the step lacks something that the state asks for, or
+	// holds it in another form.
+	ErrMismatch = errors.New("the state does not match")
+
+	// ErrExists refuses a save of a step that exists intact. See [Replace].
+	ErrExists = catalog.ErrExists
+
+	// ErrBehind refuses a save below the newest intact step. See
+	// [Checkpointer.Rewind].
+	ErrBehind = catalog.ErrBehind
+
+	// ErrTimeout means that another rank did not arrive within [Options.Timeout].
+	ErrTimeout = meet.ErrTimeout
+
+	// ErrReadOnly refuses a change to a root that is open only for reading.
+	ErrReadOnly = errors.New("the checkpointer is read-only")
+
+	// ErrClosed matches the use of a checkpointer after Close.
+	ErrClosed = errors.New("the checkpointer is closed")
+)
+
+// travelling lists the errors that keep their identity between ranks.
+var travelling = []error{
+	ErrNoCheckpoint, ErrNoStep, ErrDamaged, ErrPruned, ErrNewerFormat, ErrMismatch, ErrExists, ErrBehind,
+	objects.ErrInDoubt, syscall.ENOSPC, syscall.EDQUOT,
+}
+
+// A RestoreError is the type of every error from [Checkpointer.Restore].
+type RestoreError struct {
+	// Changed says whether any of this rank's tensors may have been written. The
+	// values never are.
+	Changed bool
+	Err     error
+}
+
+func (e *RestoreError) Error() string {
+	outcome := "the state is unchanged"
+	if e.Changed {
+		outcome = "the state's tensors are partly overwritten"
+	}
+	return fmt.Sprintf("checkpoint: restore: %v (%s)", e.Err, outcome)
+}
+
+// Unwrap returns the cause.
+func (e *RestoreError) Unwrap() error { return e.Err }

@@ -1,0 +1,144 @@
+package checkpoint
+
+import (
+	"errors"
+	"fmt"
+	"log/slog"
+	"sync"
+	"time"
+
+	"github.com/offstage-go/offstage/device"
+	"github.com/offstage-go/offstage/internal/format"
+	"github.com/offstage-go/offstage/stage"
+	"github.com/offstage-go/offstage/store"
+)
+
+// Options configure a [Checkpointer]. The zero Options save host memory from the
+// ranks that the launcher started, and keep every step.
+type Options struct {
+	// Device holds the state's buffers. Nil means the CPU. Go slices can be saved
+	// with any device.
+	Device *device.Device
+
+	// Stage configures the copy, and above all its budget of pinned memory.
+	Stage stage.Options
+
+	// Store stands in for Open's root, which must then be "".
+	Store store.Store
+
+	// Retention keeps the last Keep steps, those whose number is a multiple of
+	// KeepEvery, those that KeepBest picks, and always the one just saved. With
+	// none of the three, it keeps all. Rank 0's settings count.
+	Keep      int
+	KeepEvery int64
+	KeepBest  Best
+
+	// When says at which steps [Checkpointer.Due] asks for a save.
+	When Policy
+
+	// ReadOnly is for a reader beside a running job. It is one rank whatever the
+	// launcher says, and never writes or waits.
+	ReadOnly bool
+
+	// Rank and WorldSize place this process in its job. With a WorldSize of zero,
+	// they come from the launcher.
+	Rank, WorldSize int
+
+	// Job keeps apart two jobs that open one root at the same moment by mistake.
+	// It is the same on all ranks, may be reused, and defaults to the launcher's.
+	Job string
+
+	// Timeout is how long rank 0 waits for the other ranks, in each wait. They
+	// wait twice as long for it. Zero means ten minutes.
+	Timeout time.Duration
+
+	// OnDamage is told of each damaged step that a restore passes over or a save
+	// sets aside. It may run on any goroutine, and must not use the checkpointer.
+	OnDamage func(step int64, err error)
+
+	// Logger is told of commits, damage and background errors.
+	Logger *slog.Logger
+}
+
+// Best picks the N steps with the lowest number under the name Value in their
+// state's values, or the highest. A step with NaN or no such number is never among
+// them, and nothing is pruned until some step has one.
+type Best struct {
+	N       int
+	Value   string
+	Highest bool
+}
+
+func (o *Options) check(root string) error {
+	switch {
+	case o.Store != nil && root != "":
+		return fmt.Errorf("both the root %q and Options.Store are given: choose one", root)
+	case o.Keep < 0 || o.KeepEvery < 0 || o.KeepBest.N < 0:
+		return errors.New("the options Keep, KeepEvery and KeepBest.N must not be negative")
+	case (o.KeepBest.N > 0) != (o.KeepBest.Value != ""):
+		return errors.New("the option KeepBest needs both N and the name of a Value")
+	case o.Timeout < 0:
+		return errors.New("the option Timeout must not be negative")
+	case o.WorldSize == 0 && o.Rank != 0:
+		return errors.New("the option Rank needs WorldSize too")
+	case o.WorldSize < 0 || o.WorldSize > format.MaxRanks || o.Rank < 0 || o.Rank >= max(o.WorldSize, 1):
+		return fmt.Errorf("rank %d of %d: ranks count from 0 and stay below the world size, which is at most %d", o.Rank, o.WorldSize, format.MaxRanks)
+	}
+	return o.When.check()
+}
+
+// An Option adjusts one call. A call refuses an option that is not for it.
+type Option func(*call)
+
+type call struct {
+	step     *int64
+	rank     *int
+	replace  bool
+	progress func(done, total int64)
+}
+
+// Replace lets a save take the place of the newest step. The old one stays until
+// the new one is committed.
+func Replace() Option { return func(c *call) { c.replace = true } }
+
+// AtStep makes Restore or Contents read this step and no other.
+func AtStep(step int64) Option { return func(c *call) { c.step = &step } }
+
+// FromRank makes Restore or Contents read the per-rank entries that this rank
+// saved, whatever the world size was.
+func FromRank(rank int) Option { return func(c *call) { c.rank = &rank } }
+
+// OnProgress has a save or a restore report this rank's bytes as they are written
+// or read. The calls come one at a time from other goroutines, and must be quick.
+func OnProgress(report func(done, total int64)) Option {
+	return func(c *call) { c.progress = report }
+}
+
+func newCall(opts []Option, saving bool) (c call, err error) {
+	for _, opt := range opts {
+		opt(&c)
+	}
+	switch {
+	case saving && (c.step != nil || c.rank != nil):
+		err = errors.New("the options AtStep and FromRank are not for a save")
+	case !saving && c.replace:
+		err = errors.New("the option Replace is only for a save")
+	}
+	return c, err
+}
+
+// A meter reports progress from many goroutines.
+type meter struct {
+	report      func(done, total int64)
+	mu          sync.Mutex
+	done, total int64
+}
+
+func (m *meter) add(n int) {
+	if m.report != nil {
+		m.mu.Lock()
+		defer m.mu.Unlock()
+		m.done += int64(n)
+		m.report(m.done, m.total)
+	}
+}

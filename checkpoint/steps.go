@@ -1,0 +1,204 @@
+package checkpoint
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/offstage-go/offstage/internal/catalog"
+	"github.com/offstage-go/offstage/internal/format"
+	"github.com/offstage-go/offstage/internal/meet"
+	"github.com/offstage-go/offstage/tensor"
+)
+
+// A Step is a committed step.
+type Step struct {
+	Number int64
+	// Path is the step's folder, which [Open] and PyTorch can read by itself. It is
+	// empty if the commit record is damaged or of a newer format.
+	Path string
+}
+
+// Steps lists the committed steps, oldest first, without those that are set aside.
+// It does not verify them, and is not collective.
+func (c *Checkpointer) Steps(ctx context.Context) ([]Step, error) {
+	c.calls.Lock()
+	defer c.calls.Unlock()
+	steps, err := c.steps(ctx)
+	if err != nil {
+		return nil, fmt.Errorf("checkpoint: listing steps: %w", err)
+	}
+	return steps, nil
+}
+
+func (c *Checkpointer) steps(ctx context.Context) ([]Step, error) {
+	if c.closed {
+		return nil, ErrClosed
+	}
+	if c.kind != rootOfSteps {
+		from, err := c.openFolder(ctx, call{})
+		if err != nil {
+			return nil, err
+		}
+		defer from.Close()
+		return []Step{{from.manifest().Step, c.store.Location("")}}, nil
+	}
+	listing, err := catalog.List(ctx, c.store)
+	if err != nil {
+		return nil, err
+	}
+	var steps []Step
+	for _, key := range listing.Steps() {
+		switch record, err := catalog.ReadRecord(ctx, c.store, key); {
+		case err == nil:
+			steps = append(steps, Step{key.Step, c.store.Location(record.Folder)})
+		case errors.Is(err, ErrDamaged), errors.Is(err, ErrNewerFormat):
+			steps = append(steps, Step{Number: key.Step})
+		case !errors.Is(err, ErrPruned):
+			return nil, err
+		}
+	}
+	return steps, nil
+}
+
+// Contents describes what a step holds. The caller owns it.
+type Contents struct {
+	Step      int64
+	WorldSize int // how many ranks saved it
+
+	// Tensors have their global shapes. Values are JSON.
+	Tensors map[string]TensorInfo
+	Values  map[string]json.RawMessage
+
+	// RankTensors and RankValues are the per-rank entries of the rank that
+	// [FromRank] names, or else of this one if the step has it.
+	RankTensors map[string]TensorInfo
+	RankValues  map[string]json.RawMessage
+}
+
+// TensorInfo describes a stored tensor.
+type TensorInfo struct {
+	DType tensor.DType
+	Shape []int
+}
+
+// Contents describes the step that [AtStep] names, or else the newest whose
+// description is intact. It reads no tensor, and is not collective.
+func (c *Checkpointer) Contents(ctx context.Context, opts ...Option) (*Contents, error) {
+	c.calls.Lock()
+	defer c.calls.Unlock()
+	contents, err := c.contents(ctx, opts)
+	if err != nil {
+		return nil, fmt.Errorf("checkpoint: contents: %w", err)
+	}
+	return contents, nil
+}
+
+func (c *Checkpointer) contents(ctx context.Context, opts []Option) (*Contents, error) {
+	call, err := newCall(opts, false)
+	switch {
+	case err != nil:
+		return nil, err
+	case c.closed:
+		return nil, ErrClosed
+	case c.kind != rootOfSteps:
+		from, err := c.openFolder(ctx, call)
+		if err != nil {
+			return nil, err
+		}
+		return c.describe(ctx, from, call)
+	}
+	view, err := c.look(ctx)
+	if err != nil {
+		return nil, err
+	}
+	chooser := newChooser(c.store, call.step, []sighting{view})
+	for {
+		record, err := chooser.next(ctx)
+		if err != nil {
+			return nil, err
+		}
+		var contents *Contents
+		step, err := catalog.OpenRecord(ctx, c.store, record)
+		if err == nil {
+			contents, err = c.describe(ctx, ownStep{step}, call)
+		}
+		if !errors.Is(err, ErrDamaged) {
+			return contents, err
+		}
+		chooser.reject(record.Key(), err.Error())
+	}
+}
+
+// describe closes from.
+func (c *Checkpointer) describe(ctx context.Context, from origin, call call) (*Contents, error) {
+	defer from.Close()
+	infos := func(list []format.Tensor) map[string]TensorInfo {
+		byName := make(map[string]TensorInfo, len(list))
+		for _, t := range list {
+			byName[t.Name] = TensorInfo{t.DType, slices.Clone(t.Shape)}
+		}
+		return byName
+	}
+	m := from.manifest()
+	contents := &Contents{Step: m.Step, WorldSize: m.WorldSize, Tensors: infos(from.Tensors()), Values: m.Values}
+	rank := c.opts.Rank
+	if call.rank != nil {
+		rank = *call.rank
+	} else if rank >= m.WorldSize {
+		return contents, nil
+	}
+	tensors, values, err := from.Rank(ctx, rank)
+	if err != nil {
+		return nil, err
+	}
+	contents.RankTensors, contents.RankValues = infos(tensors), values
+	return contents, nil
+}
+
+// Rewind makes a step the newest, for rolling back after a loss spike. It waits
+// for pending saves, and durably sets the later steps aside: they stay on disk,
+// and restore, save and retention ignore them. It changes no state, so follow it
+// with [Checkpointer.Restore].
+func (c *Checkpointer) Rewind(ctx context.Context, step int64) error {
+	c.calls.Lock()
+	defer c.calls.Unlock()
+	err := c.writable()
+	if err == nil {
+		err = c.rewind(ctx, step)
+	}
+	if err != nil {
+		return fmt.Errorf("checkpoint: rewind to step %d: %w", step, err)
+	}
+	c.resumeAt(step, true)
+	return nil
+}
+
+func (c *Checkpointer) rewind(ctx context.Context, step int64) error {
+	meeting := c.group.Foreground.Begin(fmt.Sprintf("Rewind to step %d", step))
+	var view sighting
+	err := c.settle(ctx)
+	if err == nil {
+		view, err = c.look(ctx)
+	}
+	_, err = meet.Exchange(ctx, meeting, view, err, func(views []sighting) (bool, error) {
+		chooser := newChooser(c.store, &step, views)
+		if _, err := chooser.next(ctx); err != nil {
+			return false, err
+		}
+		return true, catalog.Rewind(ctx, c.store, &chooser.listing, step)
+	})
+	return err
+}
+
+// resumeAt notes that training goes on from a step.
+func (c *Checkpointer) resumeAt(step int64, isNewest bool) {
+	c.schedule.step = step
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if isNewest || step > c.newest {
+		c.newest = step
+	}
+}
