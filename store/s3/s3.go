@@ -28,8 +28,8 @@ func init() {
 // Options adjust [Open]. The zero value opens a root as [store.Open] does.
 type Options struct {
 	// Client supplies the configuration in place of the environment: credentials,
-	// region, endpoint, HTTP client and middleware. It is copied, not changed. Its
-	// retryer is not used, though its RetryMaxAttempts is.
+	// region, endpoint, HTTP client and middleware. The store retries by itself, up
+	// to the client's RetryMaxAttempts if that is set, and leaves it unchanged.
 	Client *sdk.Client
 }
 

@@ -120,11 +120,15 @@ func (s *Store) beside(ctx context.Context, name string, create bool, do func(di
 	}
 	folder, base := objects.Split(name)
 	dir, err := s.enter(ctx, folder, create)
-	if err != nil {
-		return err
+	if err == nil {
+		defer release(dir)
+		err = do(dir, base)
 	}
-	defer release(dir)
-	return do(dir, base)
+	// Package os does not export this error.
+	if err != nil && strings.HasSuffix(err.Error(), "path escapes from parent") {
+		return fmt.Errorf("%w: put the file itself in place of the symbolic link, as cp -L does", err)
+	}
+	return err
 }
 
 // release closes what was not written to, so that its error means nothing.

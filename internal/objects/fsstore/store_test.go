@@ -121,7 +121,7 @@ func TestLinksDoNotLeadOut(t *testing.T) {
 
 	for _, name := range []string{"file", "out/f"} {
 		_, err := s.Get(ctx, name, 100)
-		mentions(t, err, "escapes")
+		mentions(t, err, "symbolic link")
 	}
 	mentions(t, s.Put(ctx, "out/new", nil), "escapes")
 	mentions(t, s.Remove(ctx, "out/f"), "escapes")

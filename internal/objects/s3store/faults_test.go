@@ -169,7 +169,7 @@ func testFaultsAreNotDamage(t *testing.T, r rig) {
 	}
 	r.proxy.Next("GetObject", s3test.Answer(http.StatusOK, strings.Repeat("x", 100)))
 	passing(t, r.Open("f").ReadAt(ctx, make([]byte, 10), 5), "ignored a range")
-	r.proxy.Next("ListObjectsV2", s3test.Answer(http.StatusOK, ""))
+	r.proxy.Next("ListObjectsV2", s3test.Answer(http.StatusOK, ""), s3test.Answer(http.StatusOK, "<ListBucketResult><Cont"))
 	ot.Lists(t, r, "", "f")
 	r.proxy.Next("ListObjectsV2", s3test.Answer(http.StatusOK, "<ListBucketResult><IsTruncated>true</IsTruncated></ListBucketResult>"))
 	_, err := r.List(ctx, "")
@@ -235,16 +235,17 @@ func testComplete(t *testing.T, r rig) {
 	gone := s3test.Error(http.StatusNotFound, "NoSuchUpload")
 	for name, c := range map[string]struct {
 		faults []s3test.Fault
-		fails  bool
+		fails  string
 	}{
 		"error within a 200": {faults: times(1, s3test.Error(http.StatusOK, "InternalError"))},
 		"200 with no result": {faults: times(1, s3test.Answer(http.StatusOK, "  "))},
 		"done, then unknown": {faults: []s3test.Fault{s3test.LoseReply, gone}},
-		"lost, then unknown": {faults: []s3test.Fault{s3test.CutRequest, gone}, fails: true},
+		"lost, then unknown": {faults: []s3test.Fault{s3test.CutRequest, gone}, fails: "NoSuchUpload"},
+		"success, no object": {faults: times(1, s3test.Answer(http.StatusOK, "<R><ETag>e</ETag></R>")), fails: "removed"},
 	} {
 		r.proxy.Next("CompleteMultipartUpload", c.faults...)
-		if err := ot.Write(t.Context(), r, name, data, 0, 5*mib, 2); c.fails {
-			passing(t, err, "NoSuchUpload")
+		if err := ot.Write(t.Context(), r, name, data, 0, 5*mib, 2); c.fails != "" {
+			passing(t, err, c.fails)
 			ot.Lacks(t, r, name)
 		} else if info, statErr := r.Stat(t.Context(), name); err != nil || info.Size != int64(len(data)) {
 			t.Errorf("%s: left %d bytes, with errors %v", name, info.Size, errors.Join(err, statErr))

@@ -32,7 +32,7 @@ func (s *Store) listing(prefix string, delimiter *string) *s3.ListObjectsV2Input
 
 func (s *Store) page(ctx context.Context, in *s3.ListObjectsV2Input) (page *s3.ListObjectsV2Output, err error) {
 	err = s.retry(ctx, func() (err error) {
-		page, err = s.client.ListObjectsV2(ctx, in)
+		page, err = s.client.ListObjectsV2(ctx, in, s.tune)
 		// The SDK takes an empty reply, or any well-formed one, for an empty
 		// listing, and a program would take that as leave to start afresh.
 		if err == nil && page.IsTruncated == nil {

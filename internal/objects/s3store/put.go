@@ -49,7 +49,7 @@ func (s *Store) putOnce(ctx context.Context, name string, p payload, ifNoneMatch
 	_, err := s.client.PutObject(ctx, &s3.PutObjectInput{
 		Bucket: s.bucket, Key: s.key(name), IfNoneMatch: ifNoneMatch,
 		Body: p.reader(), ContentLength: aws.Int64(p.size()), ChecksumCRC32: p.checksum,
-	})
+	}, s.tune)
 	return err
 }
 

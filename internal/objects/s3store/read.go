@@ -29,7 +29,7 @@ func (s *Store) Get(ctx context.Context, name string, limit int64) (data []byte,
 
 func (s *Store) get(ctx context.Context, name string, limit int64) (data []byte, err error) {
 	err = s.retry(ctx, func() error {
-		out, err := s.client.GetObject(ctx, &s3.GetObjectInput{Bucket: s.bucket, Key: s.key(name)})
+		out, err := s.client.GetObject(ctx, &s3.GetObjectInput{Bucket: s.bucket, Key: s.key(name)}, s.tune)
 		if err != nil {
 			return err
 		}
@@ -71,7 +71,7 @@ func discard(body io.ReadCloser) {
 func (s *Store) getRange(ctx context.Context, name string, offset, n int64) (*s3.GetObjectOutput, int64, error) {
 	out, err := s.client.GetObject(ctx, &s3.GetObjectInput{
 		Bucket: s.bucket, Key: s.key(name), Range: aws.String(fmt.Sprintf("bytes=%d-%d", offset, offset+n-1)),
-	})
+	}, s.tune)
 	if status(err) == http.StatusRequestedRangeNotSatisfiable {
 		return nil, 0, fmt.Errorf("%w to hold a byte at %d", objects.ErrShort, offset)
 	} else if err != nil {
@@ -102,7 +102,7 @@ func (s *Store) Stat(ctx context.Context, name string) (info objects.Info, err e
 			if !errors.Is(err, objects.ErrShort) {
 				return err
 			}
-			head, err := s.client.HeadObject(ctx, &s3.HeadObjectInput{Bucket: s.bucket, Key: s.key(name)})
+			head, err := s.client.HeadObject(ctx, &s3.HeadObjectInput{Bucket: s.bucket, Key: s.key(name)}, s.tune)
 			if err == nil {
 				info = objects.Info{Size: aws.ToInt64(head.ContentLength), Modified: aws.ToTime(head.LastModified)}
 			}

@@ -23,7 +23,7 @@ func (s *Store) Remove(ctx context.Context, name string) error {
 
 func (s *Store) remove(ctx context.Context, key *string) error {
 	err := s.retry(ctx, func() error {
-		_, err := s.client.DeleteObject(ctx, &s3.DeleteObjectInput{Bucket: s.bucket, Key: key})
+		_, err := s.client.DeleteObject(ctx, &s3.DeleteObjectInput{Bucket: s.bucket, Key: key}, s.tune)
 		return err
 	})
 	if errors.Is(err, objects.ErrNotExist) {
@@ -74,7 +74,7 @@ func (s *Store) removeBatch(ctx context.Context, keys []string) error {
 	}
 	var out *s3.DeleteObjectsOutput
 	err := s.retry(ctx, func() (err error) {
-		out, err = s.client.DeleteObjects(ctx, &s3.DeleteObjectsInput{Bucket: s.bucket, Delete: batch})
+		out, err = s.client.DeleteObjects(ctx, &s3.DeleteObjectsInput{Bucket: s.bucket, Delete: batch}, s.tune)
 		return err
 	})
 	if err == nil {

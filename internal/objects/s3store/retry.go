@@ -63,6 +63,7 @@ func (s *Store) attemptsFor(err error) int {
 		return briefly
 	}
 	passing := errors.As(err, new(cutError)) || status(err) == http.StatusTooManyRequests ||
+		status(err) == http.StatusOK || // a 200 may hold invalid XML
 		retry.IsErrorRetryables(retry.DefaultRetryables).IsErrorRetryable(err).Bool()
 	switch {
 	case !s.reached.Load() && passing: // probably a wrong endpoint

@@ -35,7 +35,7 @@ const (
 
 // A Store is the objects under one prefix. Goroutines may share it.
 type Store struct {
-	client *s3.Client
+	client *s3.Client // every call passes tune
 	bucket *string
 	prefix string // empty, or ending in a slash
 
@@ -61,7 +61,7 @@ func open(ctx context.Context, root string, client *s3.Client, p patience) (*Sto
 	if match == nil {
 		return nil, fmt.Errorf("store: %q is not of the form s3://bucket/prefix", root)
 	}
-	s := &Store{bucket: &match[1], patience: p, sending: make(chan struct{}, transfers/2)}
+	s := &Store{client: client, bucket: &match[1], patience: p, sending: make(chan struct{}, transfers/2)}
 	if prefix := strings.TrimRight(match[2], "/"); prefix != "" {
 		if objects.CheckName(prefix) != nil {
 			return nil, fmt.Errorf(`store: the prefix of %q must be a plain path, with no "//", "." or ".."`, root)
@@ -69,13 +69,18 @@ func open(ctx context.Context, root string, client *s3.Client, p patience) (*Sto
 		s.prefix = prefix + "/"
 	}
 
-	var options s3.Options
-	if client != nil {
-		options = client.Options()
-	} else if err := s.configure(ctx, &options); err != nil {
-		return nil, objects.Wrap(s, "open", "", err)
+	if client == nil {
+		var options s3.Options
+		if err := s.configure(ctx, &options); err != nil {
+			return nil, objects.Wrap(s, "open", "", err)
+		}
+		s.client = s3.New(options)
 	}
-	s.adopt(options)
+	options := s.client.Options()
+	s.checksums = options.RequestChecksumCalculation != aws.RequestChecksumCalculationWhenRequired
+	if options.RetryMaxAttempts > 0 {
+		s.patience.attempts = options.RetryMaxAttempts
+	}
 
 	// This finds a wrong bucket or key before training starts. It also proves the
 	// right to list, without which S3 calls a missing object a forbidden one.
@@ -128,19 +133,14 @@ func (s *Store) configure(ctx context.Context, o *s3.Options) error {
 	return nil
 }
 
-// adopt makes the store's own client. The store does the retrying, since it must
+// tune adjusts the client for one call. The store does the retrying, since it must
 // know whether an attempt may have taken effect, and resumes a cut read. It also
 // computes the checksums of uploads; those of downloads are the format's.
-func (s *Store) adopt(o s3.Options) {
-	if o.RetryMaxAttempts > 0 {
-		s.patience.attempts = o.RetryMaxAttempts
-	}
-	s.checksums = o.RequestChecksumCalculation != aws.RequestChecksumCalculationWhenRequired
+func (s *Store) tune(o *s3.Options) {
 	o.Retryer, o.RetryMaxAttempts = aws.NopRetryer{}, 0
 	o.RequestChecksumCalculation = aws.RequestChecksumCalculationWhenRequired
 	o.ResponseChecksumValidation = aws.ResponseChecksumValidationWhenRequired
 	o.HTTPClient = watchdog{o.HTTPClient, s}
-	s.client = s3.New(o)
 }
 
 // key returns the key of an object.

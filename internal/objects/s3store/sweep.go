@@ -48,7 +48,7 @@ func (s *Store) uploads(ctx context.Context, prefix string) (uploads []upload, e
 	for {
 		var page *s3.ListMultipartUploadsOutput
 		err := s.retry(ctx, func() (err error) {
-			page, err = s.client.ListMultipartUploads(ctx, in)
+			page, err = s.client.ListMultipartUploads(ctx, in, s.tune)
 			return err
 		})
 		if err != nil {
@@ -72,7 +72,7 @@ func (s *Store) uploads(ctx context.Context, prefix string) (uploads []upload, e
 
 func (s *Store) abortUpload(ctx context.Context, u upload) error {
 	err := s.retry(ctx, func() error {
-		_, err := s.client.AbortMultipartUpload(ctx, &s3.AbortMultipartUploadInput{Bucket: s.bucket, Key: s.key(u.name), UploadId: &u.id})
+		_, err := s.client.AbortMultipartUpload(ctx, &s3.AbortMultipartUploadInput{Bucket: s.bucket, Key: s.key(u.name), UploadId: &u.id}, s.tune)
 		return err
 	})
 	if code(err) == "NoSuchUpload" {

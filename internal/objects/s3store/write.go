@@ -77,7 +77,7 @@ func (w *writer) begin(ctx context.Context, o objects.Outline) (err error) {
 		in.ChecksumAlgorithm = types.ChecksumAlgorithmCrc32
 	}
 	return w.store.retry(ctx, func() error {
-		out, err := w.store.client.CreateMultipartUpload(ctx, in)
+		out, err := w.store.client.CreateMultipartUpload(ctx, in, w.store.tune)
 		if err == nil && aws.ToString(out.UploadId) == "" {
 			err = cutError{errors.New("it names no upload")}
 		}
@@ -162,7 +162,7 @@ func (w *writer) send(ctx context.Context, part int, data []byte) error {
 		out, err := s.client.UploadPart(ctx, &s3.UploadPartInput{
 			Bucket: s.bucket, Key: s.key(w.name), UploadId: w.id, PartNumber: number,
 			Body: p.reader(), ContentLength: aws.Int64(p.size()), ChecksumCRC32: p.checksum,
-		})
+		}, s.tune)
 		if err == nil {
 			w.parts[part] = types.CompletedPart{PartNumber: number, ETag: out.ETag, ChecksumCRC32: p.checksum}
 		}
@@ -196,7 +196,7 @@ func (w *writer) complete(ctx context.Context) error {
 		out, err := s.client.CompleteMultipartUpload(ctx, &s3.CompleteMultipartUploadInput{
 			Bucket: s.bucket, Key: s.key(w.name), UploadId: w.id,
 			MultipartUpload: &types.CompletedMultipartUpload{Parts: w.parts},
-		})
+		}, s.tune)
 		// S3 sends its 200 before it knows the outcome, which only the body tells.
 		if err == nil && out.ETag == nil {
 			err = cutError{errors.New("it names no object")}
@@ -204,17 +204,25 @@ func (w *writer) complete(ctx context.Context) error {
 		doubt = doubt || err != nil && !refused(err)
 		return err
 	})
-	if err != nil && doubt {
-		// If an attempt did succeed, the next found no such upload. The name was
-		// never used before, so an object there is this one.
-		if info, statErr := s.Stat(ctx, w.name); statErr == nil && info.Size == size {
-			err = nil
-		}
+	if err != nil && !doubt {
+		return err
 	}
-	if err == nil && w.strays {
+	// The object decides. An attempt after one whose reply was lost finds no such
+	// upload, and S3 may report success for a key that was deleted meanwhile. The
+	// name was never used before, so an object there is this one.
+	switch info, statErr := s.Stat(ctx, w.name); {
+	case statErr == nil && info.Size == size:
+	case err != nil:
+		return err
+	case statErr == nil, errors.Is(statErr, objects.ErrNotExist):
+		return errors.New("it was removed or replaced while being written: does another program use this root?")
+	default:
+		return statErr
+	}
+	if w.strays {
 		_ = w.abortStrays(ctx) // the object is whole, and Sweep will try again
 	}
-	return err
+	return nil
 }
 
 func (w *writer) abortStrays(ctx context.Context) error {
@@ -231,7 +239,8 @@ func (w *writer) Abort(ctx context.Context) error {
 		var errs []error
 		if w.id != nil {
 			// A part still in flight at the server can outlast the first abort.
-			errs = append(errs, w.store.abortUpload(ctx, upload{w.name, *w.id}), w.abortStrays(ctx))
+			u := upload{w.name, *w.id}
+			errs = append(errs, w.store.abortUpload(ctx, u), w.abortStrays(ctx), w.store.abortUpload(ctx, u))
 		}
 		if w.exists.Load() {
 			errs = append(errs, w.store.remove(ctx, w.store.key(w.name)))
