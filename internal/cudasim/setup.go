@@ -51,7 +51,8 @@ var setup = sync.OnceValues(func() (string, error) {
 	}
 	if err != nil {
 		if required {
-			err = fmt.Errorf("OFFSTAGE_REQUIRE_GPU asks for a real GPU: %w", err)
+			// Not wrapped: a match of ErrUnsupported would turn it into a skip.
+			err = errors.New("OFFSTAGE_REQUIRE_GPU asks for a real GPU: " + err.Error())
 		}
 		return "", err
 	}
