@@ -84,10 +84,10 @@ func (r *cudaRig) warm(opts stage.Options) *stage.Stager {
 	return s
 }
 
-// A cudaSink keeps what it is given. Its writes wait for the gate, if it has one.
+// A cudaSink keeps what it is given.
 type cudaSink struct {
-	got  []byte
-	gate chan struct{}
+	got     []byte
+	onWrite func()
 }
 
 func (s *cudaSink) Begin(_ context.Context, plan stage.Plan) error {
@@ -96,8 +96,8 @@ func (s *cudaSink) Begin(_ context.Context, plan stage.Plan) error {
 }
 
 func (s *cudaSink) Write(_ context.Context, c stage.Chunk) error {
-	if s.gate != nil {
-		<-s.gate
+	if s.onWrite != nil {
+		s.onWrite()
 	}
 	copy(s.got[c.Offset:], c.Data)
 	return nil

@@ -172,13 +172,14 @@ func TestCUDADeviceSideSnapshot(t *testing.T) {
 			before := cudasim.Read().DeviceBytes[0]
 			s := r.warm(stage.Options{ChunkSize: cudaChunk, Budget: 2 * cudaChunk, DeviceBudget: spare * cudaChunk})
 
-			sink := cudaSink{gate: make(chan struct{})}
+			gate := make(chan struct{})
+			sink := cudaSink{onWrite: func() { <-gate }}
 			transfer, err := s.Stream(t.Context(), r.state, &sink)
 			r.ok(err)
 			r.ok(transfer.Staged(t.Context()))
 			r.overwrite(zeros)
 			r.ok(r.compute.Synchronize())
-			close(sink.gate)
+			close(gate)
 			r.ok(transfer.Wait(t.Context()))
 			r.same(sink.got)
 
@@ -218,5 +219,23 @@ func TestCUDASteadySnapshotsAllocateNothing(t *testing.T) {
 		if n := cudasim.Calls(name); n != 0 {
 			t.Errorf("%d calls of %s", n, name)
 		}
+	}
+}
+
+func TestCUDAStagingMarksItsPhasesForNVTX(t *testing.T) {
+	if !cudasim.Fresh(t, "13.0", "NVTX_INJECTION64_PATH=profiler.so") {
+		return
+	}
+	r := newCUDARig(t, "cuda")
+	r.add(1, cudaChunk)
+	s := r.warm(stage.Options{})
+	var open int64
+	sink := cudaSink{onWrite: func() { open = cudasim.Read().OpenRanges }}
+	transfer, err := s.Stream(t.Context(), r.state, &sink)
+	r.ok(err)
+	r.ok(transfer.Wait(t.Context()))
+	r.ok(s.Close())
+	if left := cudasim.Read().OpenRanges; open == 0 || left != 0 {
+		t.Errorf("%d ranges were open during a write, and %d at the end", open, left)
 	}
 }
