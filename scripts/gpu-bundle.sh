@@ -29,11 +29,11 @@ if grep -qaE 'cudasim|zesim' "$out/offstage"; then
 	exit 1
 fi
 
-# The suites that use a GPU are those that set up a runtime. Each keeps its
-# package's path, with that package's test data beside it.
+# The suites that use a GPU are those that set up a runtime, but for gonum's, which
+# stays on the CPU. Each keeps its package's path and test data.
 module=$($go list -m)
 $go list -tags "$tags" -f '{{.ImportPath}} {{.TestImports}} {{.XTestImports}}' ./... |
-	awk '/ .*internal\/(testdev|cudasim|zesim)/ { print $1 }' |
+	awk '/ .*internal\/(testdev|cudasim|zesim)/ && $1 !~ /\/gonum$/ { print $1 }' |
 	while read -r package; do
 		dir=${package#"$module"/}
 		echo "gpu-bundle: building the tests of $dir"
