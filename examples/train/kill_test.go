@@ -97,9 +97,20 @@ func TestKilledAtRandom(t *testing.T) {
 		}
 		committed = step
 	}
-	out := succeed(t, command(t, nil, root, committed+3, 1))
+
+	// Go past every step that was begun, since only then are its files cleared.
+	last := committed + 3
+	left, err := os.ReadDir(root)
+	must(t, err)
+	for _, entry := range left {
+		var begun int64
+		if _, err := fmt.Sscanf(entry.Name(), "step-%d", &begun); err == nil {
+			last = max(last, begun+1)
+		}
+	}
+	out := succeed(t, command(t, nil, root, last, 1))
 	wantLine(t, out, "resumed from step %d ", committed)
-	wantHash(t, out, committed+3)
+	wantHash(t, out, last)
 
 	// Three steps are kept, each a record and a folder, and nothing of the kills.
 	if left, err := os.ReadDir(root); err != nil || len(left) != 6 {

@@ -60,6 +60,7 @@ func TestSeaweedFS(t *testing.T) {
 		{"ReadsResumeAndSpread", testReadsResumeAndSpread}, {"BatchDelete", testBatchDelete},
 		{"PartsGoSideBySide", testPartsGoSideBySide}, {"BuffersAreBounded", testBuffersAreBounded},
 		{"LateChunk", testLateChunk}, {"FailedPart", testFailedPart}, {"Complete", testComplete}, {"Sweep", testSweep},
+		{"Checkpoint", testCheckpoint},
 	} {
 		t.Run(c.name, func(t *testing.T) {
 			proxy := server.Proxy(t)
