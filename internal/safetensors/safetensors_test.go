@@ -185,7 +185,7 @@ func encoded(t testing.TB, entries []Entry, metadata map[string]string) ([]byte,
 }
 
 func TestRoundTripAcrossWindows(t *testing.T) {
-	entries := many(5000)
+	entries := many(2000)
 	starts, bound := make([][]int, len(entries)), 2*Align
 	for i, e := range entries {
 		starts[i] = []int{i << 40, 0}

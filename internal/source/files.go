@@ -19,16 +19,7 @@ import (
 // sharded one, sorted by name, each tiled exactly by its pieces. It reads only
 // headers. Such files have no checksums.
 func ReadFolder(ctx context.Context, store objects.Store, name string) ([]pieces.View, error) {
-	return readViews(ctx, storeFolder{store, name})
-}
-
-// ReadLocal is ReadFolder for a folder of this host, and follows symbolic links.
-func ReadLocal(ctx context.Context, path string) ([]pieces.View, error) {
-	return readViews(ctx, localFolder(path))
-}
-
-func readViews(ctx context.Context, d folder) ([]pieces.View, error) {
-	set, err := readFolder(ctx, d)
+	set, err := readFolder(ctx, storeFolder{store, name})
 	if err != nil {
 		return nil, err
 	}

@@ -26,9 +26,6 @@ const (
 	maxIndex    = 256 << 20
 )
 
-// ErrNoFiles reports that a folder has no safetensors file directly in it.
-var ErrNoFiles = errors.New("no " + Suffix + " file")
-
 // readFolder picks the files of a folder that make up its model, and reads them.
 func readFolder(ctx context.Context, d folder) (*fileSet, error) {
 	names, err := d.list(ctx)
@@ -58,7 +55,7 @@ func readFolder(ctx context.Context, d folder) (*fileSet, error) {
 		}
 		return set, err
 	case len(files) == 0:
-		return nil, fmt.Errorf("%s has %w", d.location(""), ErrNoFiles)
+		return nil, fmt.Errorf("%s has no %s file", d.location(""), Suffix)
 	case slices.Contains(files, ModelFile) && slices.Contains(names, configFile):
 		files = []string{ModelFile} // the others are variants or adapters
 	}

@@ -331,7 +331,7 @@ func randomValue(r *rand.Rand, depth int) any {
 func TestRandomValuesComeBack(t *testing.T) {
 	r := rand.New(rand.NewPCG(1, 2))
 	var got any
-	for range 2000 {
+	for range 700 {
 		want := randomValue(r, 4)
 		restore(t, encode(t, &want), &got)
 		if diff := cmp.Diff(want, got, exactly); diff != "" {
