@@ -38,6 +38,7 @@ func Feed(ctx context.Context, w objects.Writer, body []byte, chunk, workers int
 				return err
 			}
 			defer func() { err = errors.Join(err, unix.Munmap(slot)) }()
+			_ = unix.Madvise(slot, unix.MADV_HUGEPAGE) // only a wish, for larger disk requests
 			for {
 				offset := (next.Add(1) - 1) * int64(chunk)
 				if offset >= int64(len(body)) {
