@@ -4,8 +4,10 @@ import (
 	"errors"
 	"strings"
 	"testing"
+	"testing/synctest"
 
 	"github.com/offstage-go/offstage/device"
+	"github.com/offstage-go/offstage/device/driver"
 	"github.com/offstage-go/offstage/internal/testdev"
 )
 
@@ -48,4 +50,40 @@ func TestAnotherDevicesThingsAreRefused(t *testing.T) {
 			t.Errorf("call %d: %v", i, err)
 		}
 	}
+}
+
+// A hookedStream calls a function inside each of the driver's copies.
+type hookedStream struct {
+	fakeStream
+	duringCopy func()
+}
+
+func (s hookedStream) Copy(dir driver.Direction, copies []driver.Copy) error {
+	s.duringCopy()
+	return s.fakeStream.Copy(dir, copies)
+}
+
+func TestFreeAndCloseDuringACopy(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		entered, proceed := make(chan struct{}), make(chan struct{})
+		mps.plug(t, 1)
+		dev := testdev.Open(t, "mps")
+		mps.opened[0].duringCopy = func() { close(entered); <-proceed }
+		s, err := dev.NewStream()
+		dst, dstErr := dev.Alloc(512)
+		src, srcErr := dev.Alloc(512)
+		if err := errors.Join(err, dstErr, srcErr); err != nil {
+			t.Fatal(err)
+		}
+		done := make(chan error)
+		go func() { done <- s.Copy(dst, src) }()
+		<-entered
+		freed := src.Free()
+		go func() { done <- s.Close() }()
+		synctest.Wait()
+		close(proceed)
+		if err := errors.Join(freed, <-done, <-done); err != nil {
+			t.Error(err)
+		}
+	})
 }

@@ -3,6 +3,7 @@ package device
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"sync/atomic"
 
 	"github.com/offstage-go/offstage/device/driver"
@@ -98,7 +99,8 @@ func (c *core) synchronize() (whole bool, err error) {
 
 // Capture makes e stand for all work queued on the device now. Where the driver
 // has no way to record that, it blocks as [Device.Synchronize] does. whole reports
-// whether other runtimes' streams are covered.
+// whether other runtimes' streams are covered. If they are not and one is wrapped,
+// Capture fails rather than leave out work that it knows of.
 func (d *Device) Capture(e *Event) (whole bool, err error) {
 	err = d.do("capturing queued work", func(c *core) error {
 		return e.use(c, func(event driver.Event) (err error) {
@@ -109,6 +111,9 @@ func (d *Device) Capture(e *Event) (whole bool, err error) {
 				}
 			}
 			whole, err = c.synchronize()
+			if err == nil && !whole && slices.ContainsFunc(members(c, c.streams), func(s *Stream) bool { return s.foreign }) {
+				err = fmt.Errorf("%w: the driver cannot wait for the whole device, and a wrapped stream is open", errors.ErrUnsupported)
+			}
 			return err
 		})
 	})

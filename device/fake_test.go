@@ -70,9 +70,10 @@ func openFake(t testing.TB, limit int64) (*device.Device, *fakeDevice) {
 }
 
 type fakeDevice struct {
-	noEvents atomic.Bool
-	events   atomic.Int64
-	foreign  cpu.Stream // the one stream that can be wrapped
+	noEvents   atomic.Bool
+	events     atomic.Int64
+	foreign    cpu.Stream // the one stream that can be wrapped
+	duringCopy func()     // for the streams made once it is set
 
 	mu          sync.Mutex
 	limit, used int64
@@ -119,7 +120,13 @@ func (d *fakeDevice) Free(addr uintptr) error {
 
 func (d *fakeDevice) AllocHost(size int) ([]byte, error) { return cpu.Alloc(size) }
 func (d *fakeDevice) FreeHost(mem []byte) error          { return cpu.Free(mem) }
-func (d *fakeDevice) NewStream() (driver.Stream, error)  { return fakeStream{new(cpu.Stream)}, nil }
+
+func (d *fakeDevice) NewStream() (driver.Stream, error) {
+	if d.duringCopy != nil {
+		return hookedStream{fakeStream{new(cpu.Stream)}, d.duringCopy}, nil
+	}
+	return fakeStream{new(cpu.Stream)}, nil
+}
 
 func (d *fakeDevice) NewEvent() (driver.Event, error) {
 	if d.noEvents.Load() {

@@ -18,12 +18,9 @@ type fence struct {
 // passed the Free. [Stream.Copy] declares this itself; call UsedBy for kernels,
 // for [Stream.Run] and for [Stream.Submit].
 func (b *Buffer) UsedBy(s *Stream) error {
-	return s.do("declaring a buffer's use", func() error {
-		if err := s.core.retain(b); err != nil {
-			return err
-		}
+	return s.doWith("declaring a buffer's use", []*Buffer{b}, func() error {
 		b.block.usedBy(s)
-		return b.Release()
+		return nil
 	})
 }
 

@@ -63,19 +63,31 @@ func (s *Stream) do(op string, f func() error) error {
 	return s.core.wrap(op, f())
 }
 
+// doWith is do while the buffers are held too. It lets go of them outside the
+// stream's gate, since that may complete a Free, which waits for a Close.
+func (s *Stream) doWith(op string, bufs []*Buffer, f func() error) error {
+	held := 0
+	err := s.do(op, func() error {
+		for ; held < len(bufs); held++ {
+			if err := s.core.retain(bufs[held]); err != nil {
+				return err
+			}
+		}
+		return f()
+	})
+	for _, buf := range bufs[:held] {
+		err = errors.Join(err, buf.Release())
+	}
+	return err
+}
+
 // Handle returns the vendor's own handle, for another runtime's kernels.
 func (s *Stream) Handle() uintptr { return s.drv.Handle() }
 
 // Copy queues a copy between buffers of equal size that do not overlap, at least
 // one of which is the device's own memory.
 func (s *Stream) Copy(dst, src *Buffer) error {
-	return s.do("copying", func() (err error) {
-		for _, buf := range []*Buffer{dst, src} {
-			if err := s.core.retain(buf); err != nil {
-				return err
-			}
-			defer func() { err = errors.Join(err, buf.Release()) }()
-		}
+	return s.doWith("copying", []*Buffer{dst, src}, func() error {
 		dir := driver.DeviceToDevice
 		switch {
 		case dst.size != src.size:
