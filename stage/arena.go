@@ -12,7 +12,11 @@ import (
 func (p *pool) takeArena(size int, shared, pin bool) (*region, error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	need := int64(hostmem.RoundUp(size))
 	fits := func(r *region) bool {
+		if pin && !r.pin && r.shortOf == nil && p.fits(need, p.idleSlots) {
+			return false // it is pageable only because the budget was taken
+		}
 		if shared {
 			// A file has no spare bytes, and is not overwritten under another process.
 			return len(r.mem) == size && r.file.Alone()
@@ -34,7 +38,7 @@ func (p *pool) takeArena(size int, shared, pin bool) (*region, error) {
 	if err != nil {
 		return nil, err
 	}
-	if need := int64(hostmem.RoundUp(size)); pin && p.reserve(need, &p.idleSlots) {
+	if pin && p.reserve(need, &p.idleSlots) {
 		r.pin, r.reserved = true, need
 	}
 	p.arenas++

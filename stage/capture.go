@@ -22,6 +22,7 @@ type capture struct {
 	*schema
 	places     []place // in the order of forms
 	hostBytes  int64   // of the tensors that the cores copy
+	owed       int64   // of those, the bytes that are still the caller's
 	volatile   []int
 	foreign    string // the name of a tensor in another runtime's memory, if hasForeign
 	hasForeign bool
@@ -33,6 +34,7 @@ type place struct {
 	addr, base uintptr
 	strides    []int // in bytes; nil if packed in row-major order
 	buf        *device.Buffer
+	cloned     bool // host is the stager's own copy
 }
 
 var placePool sync.Pool // of *[]place, all zero
@@ -125,6 +127,7 @@ func (c *capture) add(dev *device.Device, name string, t *tensor.Tensor, onHost 
 	}
 	if p.host != nil {
 		c.hostBytes += int64(t.Size())
+		c.owed = c.hostBytes
 	}
 	if t.IsVolatile() && t.Size() > 0 {
 		c.volatile = append(c.volatile, len(c.places))

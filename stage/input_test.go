@@ -64,6 +64,7 @@ func TestBadStates(t *testing.T) {
 			"State.After[0]":     oneTensor(buf, nil),
 			"stream is closed":   oneTensor(buf, closed),
 			`"hook"`:             {Values: map[string]any{"hook": func() {}}},
+			"it is volatile":     {Tensors: map[string]tensor.Tensor{"a": tensor.Of([]byte{1}, 1<<55).Strided(0).Volatile()}},
 			"state overflows":    {Tensors: map[string]tensor.Tensor{"a": vast, "b": vast, "c": vast}},
 			"Stream needs only ": {Tensors: map[string]tensor.Tensor{"a": vast}},
 		} {
@@ -131,4 +132,20 @@ func TestReleaseCancelsWithoutAnError(t *testing.T) {
 		}
 		holds(t, snapshot(t, s, state), "w", noise(1, 200_000))
 	})
+}
+
+func TestASnapshotRefusesAnotherShard(t *testing.T) {
+	s, w := newStager(t, testdev.Open(t, "cpu"), stage.Options{}), tensor.Of(make([]byte, 4), 4)
+	for _, shard := range []func(at int) tensor.State{
+		func(at int) tensor.State {
+			return tensor.State{Tensors: map[string]tensor.Tensor{"w": w.ShardOf([]int{8}, []int{at})}}
+		},
+		func(at int) tensor.State {
+			return tensor.State{Tensors: map[string]tensor.Tensor{"w": w.FlatShardOf([]int{2, 4}, at)}}
+		},
+	} {
+		snap := snapshot(t, s, shard(0))
+		check(t, snap.Restore(t.Context(), shard(0)))
+		says(t, snap.Restore(t.Context(), shard(4)), "another shard")
+	}
 }

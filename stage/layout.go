@@ -131,9 +131,9 @@ func (f *form) entries(split bool) []Entry {
 		return e
 	}
 	switch {
-	case f.shard == nil || f.shard.flat && !split:
+	case f.shard == nil:
 		return []Entry{entry(f.shape, nil)}
-	case !f.shard.flat:
+	case !f.shard.flat || !split: // a snapshot keeps a flat shard whole
 		return []Entry{entry(f.shape, append([]int{}, f.shard.start...))}
 	}
 	global, first := f.shard.global, f.shard.start[0]

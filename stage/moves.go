@@ -13,12 +13,12 @@ import (
 // going out, with offsets in the chunk for destinations, before the chunk has
 // memory of its own.
 type moves struct {
-	device    []driver.Copy
-	lastBase  uintptr     // of the last copy's source, if another may join it
-	filled    []byteRange // what the device's copies cover, without gaps between them
-	reorders  []reorder
-	host      []hostMove
-	hostBytes int64
+	device   []driver.Copy
+	lastBase uintptr     // of the last copy's source, if another may join it
+	filled   []byteRange // what the device's copies cover, without gaps between them
+	reorders []reorder
+	host     []hostMove
+	owed     int64 // the bytes that host takes from the caller's memory
 }
 
 // A hostMove is a run of host memory, or with a shape, a strided box.
@@ -62,7 +62,9 @@ func (c *capture) moves(at cut) *moves {
 
 func (m *moves) add(f *form, p *place, r byteRange) {
 	if p.host != nil {
-		m.hostBytes += int64(r.size)
+		if !p.cloned {
+			m.owed += int64(r.size)
+		}
 	} else if last := len(m.filled) - 1; last >= 0 && m.filled[last].at+m.filled[last].size == r.at {
 		m.filled[last].size += r.size
 	} else {
@@ -123,6 +125,19 @@ func (m *moves) submit(stream *device.Stream, dir driver.Direction, chunk uintpt
 	copies := m.device
 	m.device = m.device[:0]
 	return stream.Submit(dir, copies)
+}
+
+// cloneHost copies the host's tensors aside, so that the chunk owes nothing.
+func (m *moves) cloneHost() {
+	for i, h := range m.host {
+		size, at := len(h.mem), h.at
+		if h.at = 0; h.shape != nil {
+			size = strided.Count(h.shape) * h.elem
+		}
+		m.host[i] = hostMove{mem: make([]byte, size), at: at}
+		(&moves{host: []hostMove{h}}).copyHost(m.host[i].mem, true)
+	}
+	m.owed = 0
 }
 
 // copyHost makes the cores' copies, out to the chunk or in from it. On the way in

@@ -11,8 +11,8 @@ import (
 // Options configure a [Stager]. The zero Options are the fastest safe choice.
 type Options struct {
 	// Budget caps the pinned host memory, in bytes. Two slots' worth moves any
-	// state; with the state's size, the copy never waits for a sink. Zero takes
-	// what the state needs, up to half of the memory available to this rank.
+	// state. With a slot for each of the state's chunks, the copy never waits for
+	// a sink. Zero takes that, up to half of the memory available to this rank.
 	Budget int64
 
 	// DeviceBudget is spare device memory, in bytes. That much of the state is

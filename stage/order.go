@@ -58,10 +58,12 @@ func (p *eventPool) close() (err error) {
 }
 
 // finish waits for what is queued on a stream, whatever becomes of it. It goes
-// through an event, since CUDA spins a core while it waits for a stream.
-func (p *eventPool) finish(stream *device.Stream) error {
+// through an event, since CUDA spins a core while it waits for a stream. It
+// calls marked once more work on the stream would not lengthen the wait.
+func (p *eventPool) finish(stream *device.Stream, marked func()) error {
 	e, err := p.record(stream)
 	if err == nil {
+		marked()
 		defer p.put(e)
 		if err = e.Synchronize(); err == nil {
 			return nil
@@ -96,7 +98,10 @@ func (s *Stager) orderAfterDevice(c *capture) (order, error) {
 		return nil, err
 	}
 	whole, err := s.dev.Capture(e)
-	if err == nil && !whole && c.hasForeign {
+	switch {
+	case errors.Is(err, errors.ErrUnsupported):
+		err = fmt.Errorf("%w: name the streams in State.After", err)
+	case err == nil && !whole && c.hasForeign:
 		err = tensorError(c.foreign, fmt.Errorf(
 			"it is another runtime's memory, and the driver of %s cannot wait for the whole device: name its stream in State.After", s.dev))
 	}

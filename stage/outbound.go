@@ -27,7 +27,7 @@ type outbound struct {
 	state    *capture
 	after    order
 	aside    *device.Buffer // the volatile tensors' copies
-	turn     turn
+	turns    turns
 	unwatch  func() bool
 
 	plan   Plan
@@ -54,23 +54,27 @@ func (o *outbound) run() {
 	copiesEnded := make(chan struct{})
 	rest.Go(func() { o.watch(&sourced, copiesEnded) })
 
-	err := o.turn.await(t.work)
+	err := o.awaitTurn()
 	if err == nil {
 		err = o.prepare()
 	}
 	if err == nil {
+		err = o.park()
+	}
+	passTurn := sync.OnceFunc(o.turns.queueing.end)
+	if t.fail(err); err == nil {
 		count, _ := o.state.cuts(o.plan.ChunkSize)
 		pumped, copied := make(chan *flight, min(count, maxFlights)), make(chan *flight, min(count, maxFlights))
 		copying.Go(func() { o.copyHost(pumped, copied) })
 		rest.Go(func() { o.drain(copied) })
 		t.fail(o.pump(pumped))
 		close(pumped)
-		t.fail(s.events.finish(s.link))
-		if len(o.parked) > 0 {
-			t.fail(s.within.Synchronize()) // still busy only after a failure
-		}
+		t.fail(s.events.finish(s.link, passTurn))
 	}
-	t.fail(err)
+	passTurn()
+	if len(o.parked) > 0 {
+		t.fail(s.within.Synchronize()) // still busy only after a failure
+	}
 	if o.aside != nil && t.cause() != nil {
 		t.fail(s.urgent.Synchronize())
 	}
@@ -78,7 +82,7 @@ func (o *outbound) run() {
 	copying.Wait()
 	o.hostCopied()
 	close(copiesEnded)
-	o.turn.end()
+	o.turns.copying.end()
 	rest.Wait()
 	o.finish()
 }
@@ -86,11 +90,18 @@ func (o *outbound) run() {
 // maxFlights bounds the queues between the stages, far above any budget in use.
 const maxFlights = 1 << 16
 
+func (o *outbound) awaitTurn() error {
+	if o.s.opts.DeviceBudget > 0 {
+		return o.turns.copying.await(o.t.work) // the spare memory has one owner
+	}
+	return o.turns.queueing.await(o.t.work)
+}
+
 func (o *outbound) prepare() (err error) {
 	if o.snapshot != nil {
 		return o.prepareSnapshot()
 	}
-	o.plan = o.s.planSlots(o.state, o.call, slotChunk, allSlots)
+	o.plan = o.s.planSlots(o.state, o.outward(o.s, o.state), allSlots)
 	return nil
 }
 
@@ -100,9 +111,6 @@ func (o *outbound) pump(out chan<- *flight) error {
 		if err := o.after.holdBack(s.link); err != nil {
 			return err
 		}
-	}
-	if err := o.park(); err != nil {
-		return err
 	}
 	count, _ := o.state.cuts(o.plan.ChunkSize)
 	firstParked, i := count-len(o.parked), 0
@@ -197,16 +205,20 @@ func (o *outbound) recordFence() error {
 
 func (o *outbound) copyHost(in <-chan *flight, out chan<- *flight) {
 	defer close(out)
-	left := o.state.hostBytes
-	if left == 0 {
-		o.hostCopied()
-	} else {
+	left := o.state.owed
+	if left > 0 {
 		o.t.fail(o.after.await())
 	}
+	if left > 0 && o.t.work.Err() == nil {
+		left -= o.cloneParked()
+	}
+	if left == 0 {
+		o.hostCopied()
+	}
 	for f := range in {
-		if f.moves.hostBytes > 0 && o.t.work.Err() == nil {
+		if len(f.moves.host) > 0 && o.t.work.Err() == nil {
 			f.moves.copyHost(f.Data, true)
-			if left -= f.moves.hostBytes; left == 0 {
+			if left -= f.moves.owed; left == 0 {
 				o.hostCopied()
 			}
 		}
@@ -270,12 +282,9 @@ func (o *outbound) watch(sourced *sync.WaitGroup, copiesEnded <-chan struct{}) {
 	})
 	o.unwatch()
 	o.s.events.put(fence)
-	if t.stagedErr == nil {
-		close(t.staged)
-		o.letGo()
-		return
+	if t.stagedErr != nil {
+		<-copiesEnded
 	}
-	<-copiesEnded
 	o.letGo()
 	close(t.staged)
 }

@@ -29,7 +29,8 @@ type pool struct {
 
 	slotSize   int
 	slots      int // of that size, in use or not
-	oldSlots   int // in use, and smaller
+	generation int // counts the changes of slotSize
+	oldSlots   int // in use, and of an earlier generation
 	wanted     int
 	idleSlots  []*region
 	growing    bool

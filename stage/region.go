@@ -20,14 +20,24 @@ type region struct {
 	owned bool // by pins[0], which the driver allocated
 	ready int  // bytes that are backed by pages, and pinned as far as they will be
 
+	generation int // of a slot
+
 	pin      bool  // whether what is not yet ready is to be pinned
 	reserved int64 // of the budget
 	shortOf  error // why it is not pinned, though it was meant to be
 }
 
-func newRegion(size, node int, shared bool) (*region, error) {
+// checkRoom refuses what the kernel might grant and then kill the process for.
+func checkRoom(size int) error {
 	if _, available := hostmem.Limit(); int64(size) > available {
-		return nil, fmt.Errorf("%w: %d bytes of host memory are needed and %d are available", device.ErrOutOfMemory, size, available)
+		return fmt.Errorf("%w: %d bytes of host memory are needed and %d are available", device.ErrOutOfMemory, size, available)
+	}
+	return nil
+}
+
+func newRegion(size, node int, shared bool) (*region, error) {
+	if err := checkRoom(size); err != nil {
+		return nil, err
 	}
 	if shared {
 		file, err := hostmem.NewFile(size, node)

@@ -67,13 +67,14 @@ func (s *Stager) restore(ctx context.Context, state tensor.State, source Source,
 		ready <- after.await()
 	})
 
-	turn := s.nextTurn()
-	defer turn.end()
-	if err := turn.await(ctx); err != nil {
+	turns := s.nextTurns()
+	defer turns.end()
+	if err := turns.copying.await(ctx); err != nil {
 		return err
 	}
 	call.workers = cmp.Or(s.opts.Workers, call.workers, min(max(runtime.GOMAXPROCS(0), 2), 16))
-	plan := s.planSlots(c, call, restoreChunk, call.workers+1)
+	call.chunk = cmp.Or(call.chunk, restoreChunk)
+	plan := s.planSlots(c, call, call.workers+1)
 	if err := source.Begin(ctx, plan); err != nil {
 		return err
 	}
@@ -96,8 +97,7 @@ func (in *inbound) run(ctx context.Context, plan Plan) error {
 	// never waits for an earlier one that has no slot.
 	var taking sync.Mutex
 	var last cut
-	lastTied := make(chan struct{})
-	close(lastTied)
+	var lastTied turn
 	take := func() (l landing, ok bool, err error) {
 		taking.Lock()
 		defer taking.Unlock()
@@ -112,8 +112,8 @@ func (in *inbound) run(ctx context.Context, plan Plan) error {
 			return l, false, err
 		}
 		if in.hasTies(l.cut) {
-			l.ordered = &turn{lastTied, make(chan struct{})}
-			lastTied = l.ordered.ended
+			lastTied = lastTied.next()
+			l.ordered = new(lastTied)
 		}
 		return l, true, nil
 	}
@@ -193,5 +193,5 @@ func (in *inbound) write(m *moves, data []byte) error {
 	if err := m.submit(s.link, driver.HostToDevice, hostmem.Addr(data)); err != nil || s.opts.Blocking {
 		return errors.Join(err, s.link.Synchronize())
 	}
-	return s.events.finish(s.link)
+	return s.events.finish(s.link, func() {})
 }

@@ -9,7 +9,7 @@ import (
 	"github.com/offstage-go/offstage/internal/hostmem"
 )
 
-var errBudgetHeld = errors.New("using pageable slots: the budget is taken, as by snapshots that are not released")
+var errBudgetHeld = errors.New("using pageable memory: the budget is taken by other transfers, or by snapshots that are not released")
 
 // slotLimit returns the largest slot of which the budget holds two.
 func (p *pool) slotLimit() int64 {
@@ -27,15 +27,22 @@ func (p *pool) wantSlots(count, size int) int {
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if size = hostmem.RoundUp(size); size > p.slotSize {
+	// Larger slots serve, but more of them would be a waste.
+	if size = hostmem.RoundUp(size); size > p.slotSize || size <= p.slotSize/2 && count > p.slots {
 		p.dropAll(&p.idleSlots)
 		p.slotSize, p.slots, p.oldSlots = size, 0, p.oldSlots+p.slots
+		p.generation++
 	}
 	if count > p.slots {
 		p.reviseBudget()
 	}
-	count = min(count, max(int(p.budget/int64(p.slotSize)), 2))
+	most := max(int(p.budget/int64(p.slotSize)), 2)
+	count = min(count, most)
 	p.wanted, p.cannotGrow = count, nil
+	if p.fixed != 0 {
+		// A budget that was asked for may hold more than one state.
+		p.wanted = min(count+p.slots-len(p.idleSlots), most)
+	}
 
 	// Slots that are pageable only for want of budget get another chance.
 	if p.fits(int64(p.slotSize), p.idleArenas) {
@@ -72,7 +79,7 @@ func (p *pool) grow() {
 // addSlot reports whether to go on. The double buffer's two slots are made even
 // if they cannot be pinned. The lock is let go while the slot is made.
 func (p *pool) addSlot() bool {
-	size := p.slotSize
+	size, generation := p.slotSize, p.generation
 	pin := p.cannotPin == nil && p.reserve(int64(size), &p.idleArenas)
 	if !pin && (p.slots >= 2 || p.oldSlots > 0) {
 		return false // growing starts again when an old slot comes back
@@ -107,7 +114,7 @@ func (p *pool) addSlot() bool {
 	}
 	// What was true when the lock was let go may not be now.
 	roomNow := errors.Is(r.shortOf, errBudgetHeld) && p.fits(int64(size), p.idleArenas)
-	if size != p.slotSize || roomNow || !r.pin && p.slots >= 2 {
+	if r.generation = generation; generation != p.generation || roomNow || !r.pin && p.slots >= 2 {
 		p.drop(r)
 		return true
 	}
@@ -148,7 +155,7 @@ func (p *pool) wake() {
 func (p *pool) returnSlot(r *region) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if len(r.mem) == p.slotSize {
+	if r.generation == p.generation {
 		p.idleSlots = append(p.idleSlots, r)
 	} else {
 		p.drop(r)

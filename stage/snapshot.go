@@ -8,6 +8,7 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/offstage-go/offstage/internal/hostmem"
 	"github.com/offstage-go/offstage/internal/memcopy"
 	"github.com/offstage-go/offstage/internal/safetensors"
 	"github.com/offstage-go/offstage/internal/values"
@@ -71,8 +72,11 @@ func (o *outbound) prepareSnapshot() (err error) {
 		o.plan = Plan{ChunkSize: s.opts.chunkSize(directChunk, s.spareLimit(o.state, directChunk)), Workers: 2}
 		return nil
 	}
+	if s.opts.Budget >= int64(hostmem.RoundUp(len(snap.arena.mem))) && !s.opts.Pageable && snap.arena.shortOf == nil {
+		o.t.noteShortage(errBudgetHeld)
+	}
 	const slots = 4 // enough to keep both the link and the cores busy
-	o.plan = s.planSlots(o.state, o.call, slotChunk, slots)
+	o.plan = s.planSlots(o.state, o.outward(s, o.state), slots)
 	return s.pool.prepareArena(snap.arena, len(snap.arena.mem), snap.piece)
 }
 

@@ -16,8 +16,8 @@ type parked struct {
 
 // spareLimit returns the largest chunk that lets the allowance be used well.
 func (s *Stager) spareLimit(c *capture, limit int64) int64 {
-	if allowance := s.opts.DeviceBudget; allowance > 0 && allowance < c.size {
-		return min(limit, allowance/8)
+	if allowance := s.opts.DeviceBudget; allowance > 0 && allowance < c.size-c.hostBytes {
+		return min(limit, max(allowance/8, c.size/1024))
 	}
 	return limit
 }
@@ -84,4 +84,22 @@ func (p parked) unpark() *moves {
 		p.moves.device = append(p.moves.device, driver.Copy{Dst: uintptr(r.at), Src: p.addr + uintptr(r.at), Size: r.size})
 	}
 	return p.moves
+}
+
+// cloneParked sets aside the host tensors of the parked chunks if they are few, so
+// that a small slice does not keep training waiting for its chunk's slot. It
+// returns how many of the caller's bytes that settles.
+func (o *outbound) cloneParked() (owed int64) {
+	for _, p := range o.parked {
+		owed += p.moves.owed
+	}
+	if owed > slotChunk {
+		return 0
+	}
+	for _, p := range o.parked {
+		if p.moves.owed > 0 {
+			p.moves.cloneHost()
+		}
+	}
+	return owed
 }

@@ -28,12 +28,12 @@ type Stager struct {
 	urgent *device.Stream // for volatile tensors, which cannot wait their turn
 	spare  *device.Buffer // belongs to the transfer whose turn it is
 
-	mu       sync.Mutex
-	closed   bool
-	lastTurn chan struct{}
-	unheard  []*Transfer // failed, and perhaps nobody has been told
-	active   sync.WaitGroup
-	closing  sync.Once
+	mu      sync.Mutex
+	closed  bool
+	last    turns
+	unheard []*Transfer // failed, and perhaps nobody has been told
+	active  sync.WaitGroup
+	closing sync.Once
 }
 
 // New returns a stager for a device. It allocates nothing until a transfer or
@@ -49,8 +49,7 @@ func New(dev *device.Device, opts Options) (*Stager, error) {
 	if err != nil {
 		return nil, fromStage(err)
 	}
-	s := &Stager{opts: opts, given: dev, dev: own, pool: newPool(own, opts), events: eventPool{dev: own}, lastTurn: make(chan struct{})}
-	close(s.lastTurn)
+	s := &Stager{opts: opts, given: dev, dev: own, pool: newPool(own, opts), events: eventPool{dev: own}}
 	for _, stream := range []**device.Stream{&s.link, &s.within, &s.urgent} {
 		if *stream, err = own.NewStream(); err != nil {
 			return nil, errors.Join(fromStage(err), s.Close())
@@ -74,42 +73,6 @@ func (s *Stager) enter(ctx context.Context) error {
 	}
 	s.active.Add(1)
 	return nil
-}
-
-// A turn is the right to use the stager's streams and to take slots.
-type turn struct {
-	begun <-chan struct{}
-	ended chan struct{}
-}
-
-func (s *Stager) nextTurn() turn {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	t := turn{s.lastTurn, make(chan struct{})}
-	s.lastTurn = t.ended
-	return t
-}
-
-func (t turn) await(ctx context.Context) error {
-	select {
-	case <-t.begun:
-		return nil
-	case <-ctx.Done():
-		return context.Cause(ctx)
-	}
-}
-
-// end passes the turn on, once it has come.
-func (t turn) end() {
-	select {
-	case <-t.begun:
-		close(t.ended)
-	default:
-		go func() {
-			<-t.begun
-			close(t.ended)
-		}()
-	}
 }
 
 // noteFailure keeps a failed transfer until somebody has been told.

@@ -36,10 +36,10 @@ func (s *Stager) Warm(ctx context.Context, state tensor.State, opts ...Option) e
 	if err != nil {
 		return fromStage(err)
 	}
-	turn := s.nextTurn()
-	defer turn.end()
-	if err = turn.await(ctx); err == nil {
-		s.planSlots(c, call, slotChunk, allSlots)
+	turns := s.nextTurns()
+	defer turns.end()
+	if err = turns.copying.await(ctx); err == nil {
+		s.planSlots(c, call.outward(s, c), allSlots)
 		s.warn("allocating spare device memory", s.needSpare(c))
 		err = s.pool.awaitSlots(ctx)
 	}
@@ -49,12 +49,18 @@ func (s *Stager) Warm(ctx context.Context, state tensor.State, opts ...Option) e
 // allSlots asks for a slot for every chunk.
 const allSlots = int(^uint(0) >> 1)
 
+// outward returns the call with the chunk size that suits the way out.
+func (c call) outward(s *Stager, state *capture) call {
+	c.chunk = int(s.spareLimit(state, int64(cmp.Or(c.chunk, slotChunk))))
+	return c
+}
+
 // planSlots cuts a state into chunks, and has the pool make slots for them.
-func (s *Stager) planSlots(c *capture, call call, chunk, slots int) Plan {
+func (s *Stager) planSlots(c *capture, call call, slots int) Plan {
 	const workers = 4
 	plan := Plan{
 		Layout:    c.layout,
-		ChunkSize: s.opts.chunkSize(cmp.Or(call.chunk, chunk), s.spareLimit(c, s.pool.slotLimit())),
+		ChunkSize: s.opts.chunkSize(call.chunk, s.pool.slotLimit()),
 		Workers:   cmp.Or(s.opts.Workers, call.workers, workers),
 	}
 	count, longest := c.cuts(plan.ChunkSize)
@@ -80,7 +86,7 @@ func (o *outbound) start(ctx context.Context, state tensor.State) (*Transfer, er
 	}
 	t.stats.Bytes, t.stats.Stall = o.state.size, time.Since(t.began)
 	t.heard.Store(o.detached)
-	o.turn = s.nextTurn()
+	o.turns = s.nextTurns()
 	o.unwatch = context.AfterFunc(ctx, func() { t.locked(t.checkCaller) })
 	go o.run()
 

@@ -28,7 +28,9 @@ func (o *outbound) setAside(streams []*device.Stream) (wait bool, err error) {
 			return false, err
 		}
 		for _, i := range onHost {
-			o.state.cloneOnHost(i)
+			if err := o.state.cloneOnHost(i); err != nil {
+				return false, err
+			}
 		}
 	}
 	if len(onDevice) == 0 {
@@ -53,13 +55,20 @@ func (f *form) size() int {
 	return size
 }
 
-func (c *capture) cloneOnHost(i int) {
+func (c *capture) cloneOnHost(i int) error {
 	f, p := &c.forms[i], &c.places[i]
+	// Asking costs more than a small copy does.
+	if f.size() > slotChunk {
+		if err := checkRoom(f.size()); err != nil {
+			return tensorError(f.name, fmt.Errorf("it is volatile, and so is copied at once: %w", err))
+		}
+	}
 	var m moves
-	clone := make([]byte, f.size())
-	m.add(f, p, byteRange{size: len(clone)})
-	m.copyHost(clone, true)
-	p.host, p.strides = clone, nil
+	m.add(f, p, byteRange{size: f.size()})
+	c.owed -= m.owed
+	m.cloneHost()
+	p.host, p.strides, p.cloned = m.host[0].mem, nil, true
+	return nil
 }
 
 func (o *outbound) cloneOnDevice(tensors []int, streams []*device.Stream) error {

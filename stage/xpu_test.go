@@ -197,3 +197,21 @@ func TestXPUFailEveryCall(t *testing.T) {
 		}
 	}
 }
+
+func TestXPUOwnMemoryWrittenOnAWrappedStream(t *testing.T) {
+	const size = 1 << 20
+	o := newXPUOwner(t, size)
+	compute, err := o.dev.WrapStream(o.list.Handle())
+	check(t, err)
+	src, buf := upload(t, o.dev, noise(1, size)), upload(t, o.dev, noise(2, size))
+	s := newStager(t, o.dev, stage.Options{})
+	keepBusy(t, o.dev, compute)
+	check(t, compute.Copy(buf, src))
+	defer func() { check(t, o.list.Synchronize()) }()
+	if zesim.Old() {
+		_, err := s.Snapshot(t.Context(), oneTensor(buf))
+		says(t, err, "name the streams in State.After")
+		return
+	}
+	holds(t, snapshot(t, s, oneTensor(buf)), "w", noise(1, size))
+}

@@ -110,8 +110,9 @@ func (t Tensor) FlatShardOf(global []int, start int) Tensor {
 }
 
 // Volatile marks a tensor that the forward pass changes, such as batch-norm
-// statistics. It is captured before any work queued after the call that starts a
-// save, at the price of a second copy.
+// statistics. At the price of a second copy, it is captured before any work that
+// is queued after the call that starts a save. If [State.After] names streams, only
+// those may write it in device memory: Upload and other streams are not held back.
 func (t Tensor) Volatile() Tensor {
 	t.volatile = true
 	return t

@@ -1,0 +1,149 @@
+package stage_test
+
+import (
+	"context"
+	"errors"
+	"testing"
+
+	"github.com/offstage-go/offstage/device"
+	"github.com/offstage-go/offstage/internal/testdev"
+	"github.com/offstage-go/offstage/stage"
+	"github.com/offstage-go/offstage/tensor"
+)
+
+func TestStagingOutrunsTheSinkWithBudgetOrSpare(t *testing.T) {
+	for name, opts := range map[string]stage.Options{
+		"default budget": {ChunkSize: 4096},
+		"spare":          {Budget: 8192, DeviceBudget: 1 << 20},
+		"partly spare":   {Budget: 64 << 10, DeviceBudget: 40 << 10},
+	} {
+		t.Run(name, func(t *testing.T) {
+			testdev.Each(t, func(t *testing.T, dev *device.Device) {
+				s, buf := newStager(t, dev, opts), upload(t, dev, noise(1, 100<<10))
+				kept, _, release := heldTape(t)
+				ctx, cancel := context.WithCancel(t.Context())
+				transfer, err := s.Stream(ctx, oneTensor(buf), kept)
+				check(t, err)
+				check(t, transfer.Staged(t.Context()))
+				cancel() // too late to matter
+				check(t, dev.Upload(buf, make([]byte, buf.Len())))
+				release()
+				check(t, transfer.Wait(t.Context()))
+				sameBytes(t, "w", noise(1, 100<<10), kept.bytes("w"))
+			})
+		})
+	}
+}
+
+func TestALaterTransferWaitsForSpace(t *testing.T) {
+	for _, spare := range []int64{0, 1 << 20} {
+		inBubble(t, func(t *testing.T, dev *device.Device, _ *device.Stream) {
+			s := newStager(t, dev, stage.Options{Budget: 32 << 10, DeviceBudget: spare})
+			size := 32<<10 + int(spare/16)
+			buf := upload(t, dev, noise(1, size))
+			slow, _, release := heldTape(t)
+			first, err := s.Stream(t.Context(), oneTensor(buf), slow)
+			check(t, err)
+			check(t, first.Staged(t.Context()))
+
+			check(t, dev.Upload(buf, noise(2, size)))
+			fast := &tape{}
+			second, err := s.Stream(t.Context(), oneTensor(buf), fast)
+			check(t, err)
+			staged := pending(t, "the second Staged", func() error { return second.Staged(t.Context()) })
+			release()
+			check(t, errors.Join(<-staged, first.Wait(t.Context()), second.Wait(t.Context())))
+			sameBytes(t, "first", noise(1, size), slow.bytes("w"))
+			sameBytes(t, "second", noise(2, size), fast.bytes("w"))
+			if pinned := second.Stats().PinnedBytes; pinned != 32<<10 {
+				t.Errorf("%d bytes are pinned, want the budget", pinned)
+			}
+		})
+	}
+}
+
+func TestHeldSnapshotsKeepTheirBytesWithinTheBudget(t *testing.T) {
+	testdev.Each(t, func(t *testing.T, dev *device.Device) {
+		const size = 64 << 10
+		s, buf := newStager(t, dev, stage.Options{Budget: size}), upload(t, dev, make([]byte, size))
+		var snaps []*stage.Snapshot
+		for i := range uint64(3) {
+			check(t, dev.Upload(buf, noise(i, size)))
+			snaps = append(snaps, snapshot(t, s, oneTensor(buf)))
+			check(t, snaps[i].Wait(t.Context()))
+			if stats := snaps[i].Stats(); stats.PinnedBytes > size || (stats.Degraded != nil) != (i > 0) {
+				t.Errorf("snapshot %d: %+v", i, stats)
+			}
+		}
+		for i, snap := range snaps {
+			holds(t, snap, "w", noise(uint64(i), size))
+			snap.Release()
+		}
+		transfer, err := s.Stream(t.Context(), oneTensor(buf), &tape{})
+		check(t, err)
+		check(t, errors.Join(transfer.Wait(t.Context()), transfer.Stats().Degraded))
+	})
+}
+
+func TestSmallSlicesDoNotDefeatSpareMemory(t *testing.T) {
+	testdev.Each(t, func(t *testing.T, dev *device.Device) {
+		s, a, b := newStager(t, dev, stage.Options{Budget: 8192, DeviceBudget: 1 << 20}), noise(1, 16), noise(2, 16)
+		state := oneTensor(upload(t, dev, noise(3, 100<<10)))
+		state.Tensors["x"], state.Tensors["y"] = tensor.Of(a, 16), tensor.Of(b, 16).Volatile()
+		kept, _, release := heldTape(t)
+		transfer, err := s.Stream(t.Context(), state, kept)
+		check(t, errors.Join(err, transfer.Staged(t.Context())))
+		clear(a)
+		clear(b)
+		release()
+		check(t, transfer.Wait(t.Context()))
+		sameBytes(t, "x", noise(1, 16), kept.bytes("x"))
+		sameBytes(t, "y", noise(2, 16), kept.bytes("y"))
+	})
+}
+
+func TestABudgetForTwoStatesLetsTheHostRunAhead(t *testing.T) {
+	inBubble(t, func(t *testing.T, dev *device.Device, compute *device.Stream) {
+		s, buf := newStager(t, dev, stage.Options{Budget: 64 << 10, ChunkSize: 4096}), upload(t, dev, noise(0, 32<<10))
+		release := holdStream(t, compute)
+		tapes := []*tape{{}, {}}
+		for step, kept := range tapes {
+			transfer, err := s.Stream(t.Context(), oneTensor(buf, compute), kept)
+			check(t, errors.Join(err, transfer.Fence(t.Context(), compute)))
+			check(t, compute.Run(func() { copy(buf.Bytes(), noise(uint64(step+1), buf.Len())) }))
+		}
+		release()
+		check(t, s.Close())
+		for step, kept := range tapes {
+			sameBytes(t, "w", noise(uint64(step), buf.Len()), kept.bytes("w"))
+		}
+	})
+}
+
+func TestSmallerChunksDoNotMultiplyPinnedMemory(t *testing.T) {
+	dev := testdev.Open(t, "cpu")
+	s, state := newStager(t, dev, stage.Options{}), oneTensor(upload(t, dev, make([]byte, 1<<20)))
+	for _, chunk := range []int{1 << 20, 64 << 10, 1 << 20} {
+		check(t, s.Warm(t.Context(), state, stage.PreferChunkSize(chunk)))
+		if pinned := dev.MemoryStats().Pinned.Current; pinned != 1<<20 {
+			t.Errorf("%d bytes are pinned for chunks of %d", pinned, chunk)
+		}
+	}
+}
+
+func TestSnapshotsArePinnedAgainOnceTheBudgetIsFree(t *testing.T) {
+	dev := testdev.Open(t, "cpu")
+	s := newStager(t, dev, stage.Options{Budget: 64 << 10, ChunkSize: 4096, InCaller: true})
+	slow, _, release := heldTape(t)
+	transfer, err := s.Stream(t.Context(), oneTensor(upload(t, dev, noise(1, 4096))), slow)
+	check(t, err)
+	state := oneTensor(upload(t, dev, noise(2, 64<<10)))
+	crowded := snapshot(t, s, state)
+	says(t, crowded.Stats().Degraded, "the budget is taken")
+	release()
+	check(t, errors.Join(transfer.Wait(t.Context()), s.Warm(t.Context(), tensor.State{})))
+	crowded.Release()
+	if stats := snapshot(t, s, state).Stats(); stats.Degraded != nil || stats.PinnedBytes != 64<<10 {
+		t.Errorf("stats = %+v", stats)
+	}
+}
