@@ -1,12 +1,14 @@
 package stage
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"slices"
 	"sync"
 
 	"github.com/offstage-go/offstage/device"
+	"github.com/offstage-go/offstage/internal/memcopy"
 	"github.com/offstage-go/offstage/internal/strided"
 	"github.com/offstage-go/offstage/tensor"
 )
@@ -20,12 +22,16 @@ var errStateSize = errors.New("the size of the state overflows")
 // tensors lies now. It keeps their buffers in place until release.
 type capture struct {
 	*schema
-	places     []place // in the order of forms
-	hostBytes  int64   // of the tensors that the cores copy
-	owed       int64   // of those, the bytes that are still the caller's
-	volatile   []int
-	foreign    string // the name of a tensor in another runtime's memory, if hasForeign
-	hasForeign bool
+	places []place // in the order of forms
+	owed   int64   // of hostBytes, those that are still the caller's
+	tally
+}
+
+// A tally is what matters of some tensors' places taken together.
+type tally struct {
+	hostBytes int64 // of the tensors that the cores copy
+	volatile  []int
+	foreign   *form // of some tensor in another runtime's memory
 }
 
 // A place is where a tensor's first element lies: in host, or else at addr.
@@ -84,55 +90,94 @@ func (s *Stager) capture(tensors map[string]tensor.Tensor, how arrangement, onHo
 	return s.locate(fresh, tensors, onHost)
 }
 
+// inRuns calls f on all cores for runs of n tensors, and returns its results in
+// order. With thousands of tensors, their descriptions are a good part of a stall.
+func inRuns[T any](n int, f func(lo, hi int) T) []T {
+	const run = 1024
+	results := make([]T, (n+run-1)/run)
+	memcopy.Parallel(len(results), func(i int) { results[i] = f(i*run, min((i+1)*run, n)) })
+	return results
+}
+
 func (s *Stager) locate(known *schema, tensors map[string]tensor.Tensor, onHost bool) (*capture, error) {
 	c := &capture{schema: known}
 	if reused, ok := placePool.Get().(*[]place); ok {
 		c.places = *reused
 	}
-	c.places = slices.Grow(c.places, len(known.forms))
-	for i := range known.forms {
-		f := &known.forms[i]
-		t, ok := tensors[f.name]
-		if !ok || !f.matches(&t) {
-			return nil, errors.Join(errOtherSchema, c.release())
-		}
-		if err := c.add(s.dev, f.name, &t, onHost); err != nil {
-			return nil, errors.Join(tensorError(f.name, err), c.release())
-		}
+	c.places = slices.Grow(c.places, len(known.forms))[:len(known.forms)]
+	type result struct {
+		tally
+		err error
 	}
+	for _, r := range inRuns(len(c.places), func(lo, hi int) (r result) {
+		// Looking a few up before any is read lets their cache misses overlap.
+		var few [32]tensor.Tensor
+		for ; lo < hi && r.err == nil; lo += len(few) {
+			n := min(len(few), hi-lo)
+			for i := range n {
+				few[i] = tensors[c.forms[lo+i].name] // one that is missing matches no form
+			}
+			r.err = c.add(&r.tally, s.dev, lo, few[:n], onHost)
+		}
+		return r
+	}) {
+		if r.err != nil {
+			return nil, errors.Join(r.err, c.release())
+		}
+		c.tally = tally{c.hostBytes + r.hostBytes, append(c.volatile, r.volatile...), cmp.Or(c.foreign, r.foreign)}
+	}
+	c.owed = c.hostBytes
 	s.schemas.use(known)
 	return c, nil
 }
 
-func (c *capture) add(dev *device.Device, name string, t *tensor.Tensor, onHost bool) error {
-	if err := t.Check(); err != nil {
+// add notes the places of the tensors from first on.
+func (c *capture) add(sum *tally, dev *device.Device, first int, few []tensor.Tensor, onHost bool) error {
+	for i := range few {
+		f, t := &c.forms[first+i], &few[i]
+		if !f.matches(t) {
+			return errOtherSchema
+		}
+		if err := t.Check(); err != nil {
+			return tensorError(f.name, err)
+		}
+	}
+	for i := range few {
+		f, p, t := &c.forms[first+i], &c.places[first+i], &few[i]
+		if err := p.set(dev, t, onHost); err != nil {
+			return tensorError(f.name, err)
+		}
+		if p.host != nil {
+			sum.hostBytes += int64(t.Size())
+		}
+		if t.IsVolatile() && t.Size() > 0 {
+			sum.volatile = append(sum.volatile, first+i)
+		}
+		if p.buf != nil && p.buf.Foreign() && dev.Same(p.buf.Device()) {
+			sum.foreign = f
+		}
+	}
+	return nil
+}
+
+// set retains the tensor's buffer, which release lets go of even if set fails.
+func (p *place) set(dev *device.Device, t *tensor.Tensor, onHost bool) error {
+	p.host, p.strides = t.Bytes(), byteStrides(t)
+	buf := t.Buffer()
+	if buf == nil {
+		return nil
+	}
+	if err := buf.Retain(); err != nil {
 		return err
 	}
-	p := place{host: t.Bytes(), buf: t.Buffer(), strides: byteStrides(t)}
-	if buf := p.buf; buf != nil {
-		if err := buf.Retain(); err != nil {
-			return err
-		}
-		ours := dev.Same(buf.Device())
-		if !ours || onHost || buf.Pinned() {
-			p.host = buf.Bytes()
-		}
-		if p.host == nil && !ours && buf.Len() > 0 {
-			return errors.Join(fmt.Errorf("it is on %s and the stager is for %s: use a stager for each device", buf.Device(), dev), buf.Release())
-		}
-		p.addr, p.base = buf.Addr(), buf.Base()
-		if ours && buf.Foreign() {
-			c.foreign, c.hasForeign = name, true
-		}
+	p.buf, p.addr, p.base = buf, buf.Addr(), buf.Base()
+	ours := dev.Same(buf.Device())
+	if !ours || onHost || buf.Pinned() {
+		p.host = buf.Bytes()
 	}
-	if p.host != nil {
-		c.hostBytes += int64(t.Size())
-		c.owed = c.hostBytes
+	if p.host == nil && !ours && buf.Len() > 0 {
+		return fmt.Errorf("it is on %s and the stager is for %s: use a stager for each device", buf.Device(), dev)
 	}
-	if t.IsVolatile() && t.Size() > 0 {
-		c.volatile = append(c.volatile, len(c.places))
-	}
-	c.places = append(c.places, p)
 	return nil
 }
 
@@ -156,15 +201,17 @@ func byteStrides(t *tensor.Tensor) []int {
 
 // release lets go of the tensors. An error is that of a Free which had to wait.
 func (c *capture) release() error {
-	var errs []error
-	for i := range c.places {
-		if buf := c.places[i].buf; buf != nil {
-			if err := buf.Release(); err != nil {
-				errs = append(errs, err)
+	errs := inRuns(len(c.places), func(lo, hi int) (failed error) {
+		for i := lo; i < hi; i++ {
+			if buf := c.places[i].buf; buf != nil {
+				if err := buf.Release(); err != nil {
+					failed = errors.Join(failed, err)
+				}
 			}
 		}
-	}
-	clear(c.places)
+		clear(c.places[lo:hi])
+		return failed
+	})
 	places := c.places[:0]
 	c.places = nil
 	placePool.Put(&places)

@@ -101,8 +101,8 @@ func (s *Stager) orderAfterDevice(c *capture) (order, error) {
 	switch {
 	case errors.Is(err, errors.ErrUnsupported):
 		err = fmt.Errorf("%w: name the streams in State.After", err)
-	case err == nil && !whole && c.hasForeign:
-		err = tensorError(c.foreign, fmt.Errorf(
+	case err == nil && !whole && c.foreign != nil:
+		err = tensorError(c.foreign.name, fmt.Errorf(
 			"it is another runtime's memory, and the driver of %s cannot wait for the whole device: name its stream in State.After", s.dev))
 	}
 	if err != nil {

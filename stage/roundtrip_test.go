@@ -269,3 +269,35 @@ func TestPinnedAndCPUBuffersMixWithADevices(t *testing.T) {
 		holds(t, snap, "cpu", noise(3, 5000))
 	})
 }
+
+func TestThousandsOfTensors(t *testing.T) {
+	testdev.Each(t, func(t *testing.T, dev *device.Device) {
+		const n, size = 2500, 24
+		raw := noise(1, n*size)
+		buf, state := upload(t, dev, raw), tensor.State{Tensors: map[string]tensor.Tensor{}}
+		for i := range n {
+			part, err := buf.Slice(i*size, size)
+			check(t, err)
+			each := tensor.On(part, tensor.U8, size)
+			if i%3 == 0 {
+				each = tensor.Of(raw[i*size:][:size], size)
+			}
+			if i%500 == 0 {
+				each = each.Volatile()
+			}
+			state.Tensors[fmt.Sprintf("t%04d", i)] = each
+		}
+		s := newStager(t, dev, stage.Options{})
+		snap := snapshot(t, s, state)
+		for i := range n {
+			holds(t, snap, fmt.Sprintf("t%04d", i), raw[i*size:][:size])
+		}
+		state.Tensors["t2400"] = tensor.Of(raw[:1], size)
+		_, err := s.Snapshot(t.Context(), state)
+		says(t, err, `tensor "t2400"`)
+		check(t, buf.Free())
+		if held := dev.MemoryStats().Allocated.Current; held != 0 {
+			t.Errorf("%d bytes are still held", held)
+		}
+	})
+}
