@@ -8,6 +8,7 @@ import (
 	"log/slog"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/offstage-go/offstage/device"
@@ -31,9 +32,9 @@ type Checkpointer struct {
 	cpu     *device.Device // nil unless it was opened for want of a device
 	group   *meet.Group
 	layouts layoutCache
+	closed  atomic.Bool
 
-	calls    sync.Mutex // held for a whole call
-	closed   bool
+	calls    sync.Mutex // held for a whole call, unless it only describes the root
 	schedule schedule
 
 	// Saves take turns at these, on rank 0.
@@ -106,13 +107,15 @@ func (c *Checkpointer) open(ctx context.Context, root string) (err error) {
 	cfg := meet.Config{Rank: o.Rank, Size: o.WorldSize, Job: o.Job, Timeout: o.Timeout, Errors: travelling}
 	if c.writable() != nil {
 		cfg.Rank, cfg.Size = 0, 1
-	} else {
-		c.schedule.start(o.When)
 	}
 	if c.group, err = meet.Join(ctx, c.store, cfg); err != nil {
 		return err
 	}
-	if cfg.Rank == 0 && c.writable() == nil && slices.Contains(listing.Others, objects.Entry{Name: meet.Folder, Folder: true}) {
+	if c.writable() != nil {
+		return nil
+	}
+	c.schedule.start(o.When)
+	if cfg.Rank == 0 && slices.Contains(listing.Others, objects.Entry{Name: meet.Folder, Folder: true}) {
 		if c.leftovers, err = c.group.Leftovers(ctx); err != nil {
 			o.Logger.Warn("checkpoint: cannot list earlier jobs' messages, so they stay", "error", err)
 		}
@@ -145,7 +148,7 @@ func (c *Checkpointer) WorldSize() int { return c.opts.WorldSize }
 // writable says why the root cannot be changed, or returns nil.
 func (c *Checkpointer) writable() error {
 	switch {
-	case c.closed:
+	case c.closed.Load():
 		return ErrClosed
 	case c.kind != rootOfSteps:
 		return fmt.Errorf("%w: %s holds the files of one checkpoint, so save to another root", ErrReadOnly, c.store.Location(""))
@@ -213,10 +216,9 @@ func (c *Checkpointer) noteDamage(step int64, err error) {
 func (c *Checkpointer) Close() error {
 	c.calls.Lock()
 	defer c.calls.Unlock()
-	if c.closed {
+	if c.closed.Swap(true) {
 		return nil
 	}
-	c.closed = true
 	err := c.settle(context.Background())
 	c.group.Close()
 	return errors.Join(err, c.unheard(), c.untidy, c.release())

@@ -170,9 +170,10 @@ func TestDeadRankIsNamed(t *testing.T) {
 				var saves []*checkpoint.Save
 				for step := range int64(5) {
 					s, err := c.Save(ctx, 2+step, newModel(2).shard(rank, 3))
-					if saves = append(saves, s); err != nil || time.Since(began) > 0 {
-						return fmt.Errorf("training waited %v for the dead rank: %v", time.Since(began), err)
+					if saves = append(saves, s); err != nil {
+						return err
 					}
+					equal(t, "simulated time that training waited", time.Since(began), 0)
 				}
 				for _, s := range saves {
 					wantError(t, s.Wait(ctx), checkpoint.ErrTimeout, fmt.Sprint("rank ", dead, " did not"))

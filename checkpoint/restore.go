@@ -55,7 +55,7 @@ var errTryAnother = errors.New("the step is damaged")
 
 func (r *restore) run(ctx context.Context, opts []Option) (step int64, err error) {
 	c := r.c
-	if c.closed {
+	if c.closed.Load() {
 		return 0, ErrClosed
 	}
 	r.call, err = newCall(opts, false)

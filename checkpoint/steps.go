@@ -24,8 +24,6 @@ type Step struct {
 // Steps lists the committed steps, oldest first, without those that are set aside.
 // It does not verify them, and is not collective.
 func (c *Checkpointer) Steps(ctx context.Context) ([]Step, error) {
-	c.calls.Lock()
-	defer c.calls.Unlock()
 	steps, err := c.steps(ctx)
 	if err != nil {
 		return nil, fmt.Errorf("checkpoint: listing steps: %w", err)
@@ -34,7 +32,7 @@ func (c *Checkpointer) Steps(ctx context.Context) ([]Step, error) {
 }
 
 func (c *Checkpointer) steps(ctx context.Context) ([]Step, error) {
-	if c.closed {
+	if c.closed.Load() {
 		return nil, ErrClosed
 	}
 	if c.kind != rootOfSteps {
@@ -87,8 +85,6 @@ type TensorInfo struct {
 // Contents describes the step that [AtStep] names, or else the newest whose
 // description is intact. It reads no tensor, and is not collective.
 func (c *Checkpointer) Contents(ctx context.Context, opts ...Option) (*Contents, error) {
-	c.calls.Lock()
-	defer c.calls.Unlock()
 	contents, err := c.contents(ctx, opts)
 	if err != nil {
 		return nil, fmt.Errorf("checkpoint: contents: %w", err)
@@ -101,7 +97,7 @@ func (c *Checkpointer) contents(ctx context.Context, opts []Option) (*Contents, 
 	switch {
 	case err != nil:
 		return nil, err
-	case c.closed:
+	case c.closed.Load():
 		return nil, ErrClosed
 	case c.kind != rootOfSteps:
 		from, err := c.openFolder(ctx, call)

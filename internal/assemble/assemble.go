@@ -121,7 +121,7 @@ func sharedValues(reports []Report, indexes []*format.Index, problems *Problems)
 
 // claimsByName returns the names as they first appear, and their claims by rank.
 func claimsByName(reports []Report, indexes []*format.Index) (names []string, claims map[string][]claim) {
-	claims = map[string][]claim{}
+	names, claims = make([]string, 0, indexes[0].Count()), make(map[string][]claim, indexes[0].Count())
 	for rank, r := range reports {
 		number := 0
 		add := func(list []format.Piece, written bool) {

@@ -62,6 +62,14 @@ type Index struct {
 	Values    map[string]json.RawMessage // those marked per rank
 }
 
+// Count returns the number of pieces in all files.
+func (x *Index) Count() (n int) {
+	for _, f := range x.Files {
+		n += len(f.Pieces)
+	}
+	return n
+}
+
 const indexMagic = "OFFINDEX"
 
 // The kinds of piece.
@@ -74,9 +82,7 @@ const (
 // Encode returns the content of the index's file.
 func (x *Index) Encode() ([]byte, error) {
 	b := appendNumbers([]byte(indexMagic), int(x.BlockSize), len(x.Files))
-	count := 0
 	for _, f := range x.Files {
-		count += len(f.Pieces)
 		b = appendNumbers(b, int(f.HeaderSize), len(f.Pieces))
 		for i := range f.Pieces {
 			p, kind := &f.Pieces[i], whole
@@ -101,7 +107,7 @@ func (x *Index) Encode() ([]byte, error) {
 	for _, name := range slices.Sorted(maps.Keys(x.Values)) {
 		b = appendText(appendText(b, name), string(x.Values[name]))
 	}
-	if len(b) > MaxIndex || count > MaxTensors {
+	if count := x.Count(); len(b) > MaxIndex || count > MaxTensors {
 		return nil, fmt.Errorf("the index has %d pieces in %d bytes, and the limits are %d and %d", count, len(b), MaxTensors, MaxIndex)
 	}
 	return b, nil

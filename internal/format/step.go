@@ -179,7 +179,7 @@ func (s *Step) index(ctx context.Context, rank int) (*rankIndex, error) {
 	if x.Index, err = ParseIndex(name, data); err != nil {
 		return nil, err
 	}
-	x.byName = map[string][]storedPiece{}
+	x.byName = make(map[string][]storedPiece, x.Count())
 	for i := range x.Files {
 		f := &dataFile{File: &x.Files[i], step: s, name: s.name(FileName(rank, i)), block: x.BlockSize}
 		f.reader = s.store.Open(f.name)

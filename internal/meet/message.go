@@ -115,11 +115,14 @@ func (g *Group) fetch(ctx context.Context, name string, v any) (found bool, err 
 
 // poll calls look until it is done, it has failed too often, or the time is up.
 // The pauses grow, and are longer in a larger group, so that all ranks together
-// settle at about 2,000 looks a second at most.
+// settle at about 1,000 looks a second at most. Rank 0 looks more often.
 func (g *Group) poll(ctx context.Context, timeout time.Duration, look func() (done bool, err error)) error {
 	deadline := time.Now().Add(timeout)
-	longest := max(250*time.Millisecond, time.Duration(g.Size)*time.Millisecond/2)
-	pause := max(time.Millisecond, time.Duration(g.Size)*time.Millisecond/8)
+	scale := time.Duration(g.Size) * time.Millisecond
+	if g.Rank == 0 {
+		scale /= 4
+	}
+	pause, longest := max(time.Millisecond, scale/4), max(250*time.Millisecond, scale)
 	for failures := 0; ; pause = min(pause+pause/2, longest) {
 		left := time.Until(deadline)
 		done, err := look()
