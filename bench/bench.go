@@ -99,7 +99,7 @@ func (r *rig) setUp(ctx context.Context, w Workload, opts Options) (trials []*tr
 		return nil, err
 	}
 	for _, j := range chosen {
-		ways, err := j.trials(r)
+		ways, err := j.trials(ctx, r)
 		if err != nil {
 			return nil, fmt.Errorf("%s: %w", j.rows[len(j.rows)-1], err)
 		}

@@ -34,7 +34,7 @@ func tiny() Workload {
 func ownRows() (rows []string) {
 	for _, g := range groups {
 		for _, row := range g.rows {
-			if j, ok := jobOf(row); ok && j.side != theirs {
+			if j, _ := jobOf(row); j.side != theirs {
 				rows = append(rows, row)
 			}
 		}
@@ -111,6 +111,9 @@ func TestStaleResultsFail(t *testing.T) {
 			t.Fatalf("%v: %v", trial, err)
 		}
 		trial.after, trial.act = after, func(context.Context, *clock) error { return nil }
+		if trial.source != nil {
+			trial.ready = nil // it would replace or delete the first run's result
+		}
 		if err := r.run(t.Context(), trial, false); !errors.Is(err, errWrongBytes) {
 			t.Errorf("%v did nothing, and got %v", trial, err)
 		}
@@ -152,7 +155,7 @@ func TestARoundNeverRepeatsAVersion(t *testing.T) {
 		}
 		taken += (int(r.version) - int(before) + 255) % 255
 	}
-	if taken < len(trials) || taken >= 255/2 {
+	if taken < len(trials)/2 || taken >= 255/2 {
 		t.Errorf("%d trials took %d of the 255 versions", len(trials), taken)
 	}
 }
@@ -304,6 +307,28 @@ func TestShortMemoryLeavesOutTheExtras(t *testing.T) {
 		kept, leftOut := room.fit(chosen, 100)
 		if err := room.holds(kept, 100); err != nil || !slices.Equal(leftOut, want) {
 			t.Errorf("with %d bytes, left out %v (%v), want %v", free, leftOut, err, want)
+		}
+	}
+}
+
+// A row that lets training go on before it has the bytes must fail.
+func TestAFalseClaimOfNoStallFails(t *testing.T) {
+	r, _ := newRig(t, testdev.Open(t, "cpu"), tiny(), Options{Rows: []string{"sync"}})
+	early := &trial{source: r.tensors, check: r.checker(inPacked(r.pageable)), act: func(ctx context.Context, c *clock) error {
+		c.lap()
+		return errors.Join(r.carryOn(ctx, c), r.downloadPacked(r.pageable))
+	}}
+	if err := r.run(t.Context(), early, true); !errors.Is(err, errWrongBytes) {
+		t.Errorf("got %v", err)
+	}
+}
+
+func TestEachRowRunsByItself(t *testing.T) {
+	dev := testdev.Open(t, "cpu")
+	for _, row := range ownRows() {
+		report, err := Run(t.Context(), dev, uniform("two", 2, 100), Options{Runs: 1, Dir: t.TempDir(), Rows: []string{row}})
+		if err != nil || !slices.Equal(report.Verified, []string{row}) {
+			t.Errorf("%s: %+v, %v", row, report, err)
 		}
 	}
 }

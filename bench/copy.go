@@ -13,7 +13,7 @@ import (
 
 // limitTrials copies contiguous device memory to pinned memory in every plain
 // way that could be the fastest.
-func limitTrials(r *rig) ([]*trial, error) {
+func limitTrials(_ context.Context, r *rig) ([]*trial, error) {
 	var trials []*trial
 	add := func(way string, job func() error) {
 		trials = append(trials, &trial{
@@ -100,10 +100,12 @@ func (r *rig) syncTrial(mem []byte) []*trial {
 	}}
 }
 
-func syncTrials(r *rig) ([]*trial, error)       { return r.syncTrial(r.pageable), nil }
-func syncPinnedTrials(r *rig) ([]*trial, error) { return r.syncTrial(r.pinned.Bytes()), nil }
+func syncTrials(_ context.Context, r *rig) ([]*trial, error) { return r.syncTrial(r.pageable), nil }
+func syncPinnedTrials(_ context.Context, r *rig) ([]*trial, error) {
+	return r.syncTrial(r.pinned.Bytes()), nil
+}
 
-func syncFreshTrials(r *rig) ([]*trial, error) {
+func syncFreshTrials(_ context.Context, r *rig) ([]*trial, error) {
 	copies := make([][]byte, len(r.tensors.bufs))
 	return []*trial{{
 		source: r.tensors,

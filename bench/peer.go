@@ -118,16 +118,18 @@ func (r *rig) peerTrial(way string, settings peerSettings) *trial {
 	return t
 }
 
-func peerTrials(r *rig) ([]*trial, error) { return []*trial{r.peerTrial("", nil)}, nil }
+func peerTrials(_ context.Context, r *rig) ([]*trial, error) {
+	return []*trial{r.peerTrial("", nil)}, nil
+}
 
-func peerStagerTrials(r *rig) ([]*trial, error) {
+func peerStagerTrials(_ context.Context, r *rig) ([]*trial, error) {
 	return []*trial{
 		r.peerTrial("staging in the caller", peerSettings{"background": false}),
 		r.peerTrial("staging in the background", peerSettings{"background": true}),
 	}, nil
 }
 
-func peerSaveTrials(r *rig) ([]*trial, error) {
+func peerSaveTrials(_ context.Context, r *rig) ([]*trial, error) {
 	threads := min(max(runtime.GOMAXPROCS(0), 4), 16)
 	return []*trial{
 		r.peerTrial("1 thread", peerSettings{"threads": 1}),

@@ -10,6 +10,7 @@ import (
 
 	"github.com/offstage-go/offstage/device"
 	"github.com/offstage-go/offstage/internal/hostmem"
+	"github.com/offstage-go/offstage/stage"
 	"github.com/offstage-go/offstage/tensor"
 )
 
@@ -35,7 +36,9 @@ type rig struct {
 	compute *device.Stream // stands for the stream that training runs on
 	dir     string         // the run's own folder, or ""
 	machine machine
+	saver   *saver
 	peer    *peer
+	loop    *loop
 	version version
 	notes   []string
 	undo    []func() error
@@ -105,6 +108,14 @@ func (r *rig) acquire(ctx context.Context, needs need) (err error) {
 		if err := hostmem.Prefault(r.pageable); err != nil {
 			return err
 		}
+	}
+	if needs&needSaver != 0 {
+		if r.saver, err = r.newSaver(ctx, "checkpoints", stage.Options{}); err != nil {
+			return err
+		}
+	}
+	if needs&needActivations != 0 {
+		r.loop, err = r.newLoop(ctx)
 	}
 	return err
 }

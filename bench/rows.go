@@ -1,6 +1,7 @@
 package bench
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"slices"
@@ -23,7 +24,7 @@ const (
 type job struct {
 	rows   []string
 	side   side
-	trials func(*rig) ([]*trial, error)
+	trials func(context.Context, *rig) ([]*trial, error)
 
 	// What it takes, for the estimate of memory: shared things, and further
 	// copies of the workload on the host and on the device.
@@ -51,9 +52,15 @@ var jobs = []job{
 	{rows: []string{"torch-async-stall"}, side: theirs, trials: peerStagerTrials, needs: needPeer, storage: true},
 	{rows: []string{"write-limit"}, side: theLimit, trials: writeLimitTrials, needs: needTensors | needPageable, storage: true},
 	{rows: []string{"save-sync"}, side: plain, trials: saveSyncTrials, needs: needTensors | needPageable, storage: true},
+	{rows: []string{"save-stall", "save"}, side: ours, trials: saveTrials, needs: needTensors | needSaver, storage: true},
 	{rows: []string{"torch-save"}, side: theirs, trials: peerSaveTrials, needs: needPeer, storage: true},
 	{rows: []string{"safetensors-save"}, side: theirs, trials: peerTrials, needs: needPeer, storage: true},
+	{rows: []string{"restore"}, side: ours, trials: restoreTrials, needs: needTensors | needSaver, storage: true},
 	{rows: []string{"torch-load"}, side: theirs, trials: peerTrials, needs: needPeer, storage: true},
+	{rows: []string{"step"}, side: theLimit, trials: stepTrials(nil), needs: needTraining, storage: true, overlap: true},
+	{rows: []string{"step-sync"}, side: plain, trials: stepTrials(saveAndWait), needs: needTraining, storage: true, overlap: true},
+	{rows: []string{"step-save"}, side: ours, trials: stepTrials(saveOnly), needs: needTraining, storage: true, overlap: true},
+	{rows: []string{"step-start"}, side: ours, trials: stepTrials(startOnly), needs: needTraining, storage: true, overlap: true},
 }
 
 // A group is rows that answer one question. A row is compared with the group's

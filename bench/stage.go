@@ -24,9 +24,9 @@ func (r *rig) noteDegraded(t *trial, stats stage.Stats) {
 	}
 }
 
-func snapshotTrials(r *rig) ([]*trial, error) { return r.snapshotTrial(r.tensors) }
+func snapshotTrials(_ context.Context, r *rig) ([]*trial, error) { return r.snapshotTrial(r.tensors) }
 
-func unmergedTrials(r *rig) ([]*trial, error) {
+func unmergedTrials(_ context.Context, r *rig) ([]*trial, error) {
 	m, err := r.scattered()
 	if err != nil {
 		return nil, err
@@ -139,7 +139,7 @@ func (r *rig) carryOn(ctx context.Context, c *clock) error {
 	return backwards.fill(ctx, r.nextVersion(), r.tensors.bufs)
 }
 
-func doubleBufferedTrials(r *rig) (trials []*trial, _ error) {
+func doubleBufferedTrials(_ context.Context, r *rig) (trials []*trial, _ error) {
 	for _, slot := range []int{2 << 20, 16 << 20} {
 		t, err := r.streamTrial(stage.Options{Budget: 2 * int64(slot), ChunkSize: slot}, (*stage.Transfer).Wait)
 		if err != nil {
@@ -153,8 +153,15 @@ func doubleBufferedTrials(r *rig) (trials []*trial, _ error) {
 
 // deviceStallTrials allows the stager room on the device for the whole state. It
 // times a real save where there is a folder for one.
-func deviceStallTrials(r *rig) ([]*trial, error) {
+func deviceStallTrials(ctx context.Context, r *rig) ([]*trial, error) {
 	opts := stage.Options{Budget: 128 << 20, DeviceBudget: int64(r.total()) + 64<<20}
-	t, err := r.streamTrial(opts, (*stage.Transfer).Staged)
-	return []*trial{t}, err
+	if r.dir == "" {
+		t, err := r.streamTrial(opts, (*stage.Transfer).Staged)
+		return []*trial{t}, err
+	}
+	s, err := r.newSaver(ctx, "through-the-device", opts)
+	if err != nil {
+		return nil, err
+	}
+	return []*trial{s.trial(false)}, nil
 }

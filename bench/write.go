@@ -97,11 +97,11 @@ func (r *rig) fileTrial(way string, job func(ctx context.Context, path string) e
 	}
 }
 
-func writeLimitTrials(r *rig) ([]*trial, error) {
+func writeLimitTrials(ctx context.Context, r *rig) ([]*trial, error) {
 	mem := r.pageable
 	writers := []writer{{false, min(max(runtime.GOMAXPROCS(0), 2), 8), 8 << 20}}
 	probe := filepath.Join(r.dir, "probe")
-	switch err := (writer{true, 1, 1 << 20}).write(context.Background(), probe, mem[:hostmem.RoundUp(1)]); {
+	switch err := (writer{true, 1, 1 << 20}).write(ctx, probe, mem[:hostmem.RoundUp(1)]); {
 	case err == nil:
 		writers = append(writers, writer{true, 4, 8 << 20}, writer{true, 16, 2 << 20})
 	case !errors.Is(err, unix.EINVAL): // which is how a file system refuses direct writes
@@ -118,7 +118,7 @@ func writeLimitTrials(r *rig) ([]*trial, error) {
 	return trials, r.remove(probe)
 }
 
-func saveSyncTrials(r *rig) ([]*trial, error) {
+func saveSyncTrials(_ context.Context, r *rig) ([]*trial, error) {
 	return []*trial{r.fileTrial("", func(_ context.Context, path string) error {
 		if err := r.downloadPacked(r.pageable); err != nil {
 			return err
