@@ -146,6 +146,15 @@ func TestOverheadTarget(t *testing.T) {
 	}
 }
 
+func TestSlowMeetingsDoNotPutSavingOffForEver(t *testing.T) {
+	simulate(t, func(t *testing.T, s *memstore.Store) {
+		j := openJob(t, s, 2, checkpoint.Options{When: checkpoint.Policy{Overhead: 0.01, MeetEvery: 5}})
+		s.SetLatency(100 * time.Millisecond)
+		saved, _ := j.trainFor(t, 15, aSecond)
+		equal(t, "saved", saved, []int64{5, 10, 15})
+	})
+}
+
 func TestOneRankGetsTheSignal(t *testing.T) {
 	for name, test := range map[string]struct {
 		policy checkpoint.Policy

@@ -24,7 +24,8 @@ func Admit(ctx context.Context, store objects.Store, step int64, replace bool, o
 			break
 		}
 		if key.Step == step && replace {
-			if _, err := ReadRecord(ctx, store, key); errors.Is(err, format.ErrNewerFormat) {
+			// A step of a newer format is not this release's to replace.
+			if _, err := ReadRecord(ctx, store, key); err != nil && !errors.Is(err, format.ErrDamaged) && !errors.Is(err, ErrPruned) {
 				return format.Key{}, err
 			}
 			break

@@ -10,12 +10,14 @@ import (
 	"github.com/offstage-go/offstage/checkpoint"
 	"github.com/offstage-go/offstage/internal/objects"
 	ot "github.com/offstage-go/offstage/internal/objects/objectstest"
+	"github.com/offstage-go/offstage/internal/objects/s3test"
 	"github.com/offstage-go/offstage/stage"
 	"github.com/offstage-go/offstage/tensor"
 )
 
 // The real stager feeds a multipart upload, from its smallest budget and from the
-// smallest that needs no buffers. The commit then clears a killed run's upload.
+// smallest that needs no buffers. The commit, whose reply is lost, then clears a
+// killed run's upload.
 func testCheckpoint(t *testing.T, r rig) {
 	ctx, data := t.Context(), ot.Bytes(9*mib)
 	state := func(data []byte) tensor.State {
@@ -35,8 +37,18 @@ func testCheckpoint(t *testing.T, r rig) {
 			Store: objects.Seal(s), WorldSize: 1, Stage: stage.Options{Budget: int64(budget)},
 		})
 		ot.Must(t, err)
+		var lost atomic.Bool
+		r.proxy.Inject(func(req s3test.Request) s3test.Fault {
+			if req.Conditional && !lost.Swap(true) {
+				return s3test.LoseReply
+			}
+			return nil
+		})
 		_, err = ckpt.Save(ctx, 2, state(data))
 		ot.Must(t, errors.Join(err, ckpt.Close()))
+		if !lost.Load() {
+			t.Error("the commit did not pass the proxy")
+		}
 		if buffered.Load() != wantBuffers {
 			t.Errorf("with a budget of %d, the use of buffers is %v", budget, buffered.Load())
 		}
