@@ -164,7 +164,7 @@ func (e *encoder) fields(info *typeInfo, v reflect.Value) error {
 				return within(err, ".%s", f.name)
 			}
 		case fv.IsZero():
-		case strings.HasPrefix(v.Type().PkgPath(), "math/rand"):
+		case isGenerator(v.Type()):
 			return fmt.Errorf("a %v hides its state: use a *rand.PCG or *rand.ChaCha8 from math/rand/v2 as the source, and save that", v.Type())
 		default:
 			return fmt.Errorf("the unexported field %s of %v would be lost: export it, tag it `json:\"-\"`, or give the type MarshalBinary and UnmarshalBinary", f.name, v.Type())

@@ -8,7 +8,9 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"math/big"
 	"reflect"
+	"time"
 	"unicode/utf8"
 )
 
@@ -66,11 +68,7 @@ func formOf(t reflect.Type) *form {
 
 // save marshals v, and proves that the result brings it back.
 func (f *form) save(v reflect.Value) ([]byte, error) {
-	if !v.CanAddr() {
-		addressable := reflect.New(v.Type()).Elem()
-		addressable.Set(v)
-		v = addressable
-	}
+	v = addressable(v)
 	data, err := f.marshal(v.Addr().Interface())
 	if err != nil {
 		return nil, err
@@ -84,6 +82,15 @@ func (f *form) save(v reflect.Value) ([]byte, error) {
 		return nil, fmt.Errorf("its Unmarshal%s does not bring back all of this %v: marshal every field, name an embedded one, or tag it `json:\"-\"`", f.name, v.Type())
 	}
 	return data, nil
+}
+
+func addressable(v reflect.Value) reflect.Value {
+	if v.CanAddr() {
+		return v
+	}
+	clone := reflect.New(v.Type()).Elem()
+	clone.Set(v)
+	return clone
 }
 
 // gives reports whether ptr marshals to data. The bytes may come in any order,
@@ -156,7 +163,11 @@ func alike(a, b reflect.Value, depth int) bool {
 		}
 		return a.Len() == b.Len()
 	case reflect.Struct:
-		borrowed := false
+		if a.CanInterface() && !sameState(a, b, depth > 1) {
+			return false
+		}
+		// A generator with no form of its own has nothing but unexported fields.
+		borrowed := infoOf(a.Type()).form == nil && isGenerator(a.Type())
 		for f := range a.Type().Fields() {
 			borrowed = borrowed || f.Anonymous && infoOf(f.Type).form != nil
 		}
@@ -170,4 +181,25 @@ func alike(a, b reflect.Value, depth int) bool {
 		return a.IsNil() == b.IsNil()
 	}
 	return a.Equal(b)
+}
+
+// sameState compares what two structs hide, where their type offers a way. The
+// marshaler of an outer type may have passed over the form of an inner one.
+func sameState(a, b reflect.Value, inner bool) bool {
+	f := infoOf(a.Type()).form
+	if f == nil {
+		return true
+	}
+	a, b = addressable(a).Addr(), addressable(b).Addr()
+	switch x := a.Interface().(type) {
+	case *big.Float:
+		return x.Cmp(b.Interface().(*big.Float)) == 0
+	case *time.Time:
+		return x.Equal(*b.Interface().(*time.Time))
+	}
+	if !inner {
+		return true
+	}
+	data, err := f.marshal(a.Interface())
+	return err != nil || f.gives(b, bytes.Clone(data))
 }

@@ -66,6 +66,8 @@ func skipped(f reflect.StructField) bool {
 		f.Type == reflect.TypeFor[sync.Mutex]() || f.Type == reflect.TypeFor[sync.RWMutex]()
 }
 
+func isGenerator(t reflect.Type) bool { return strings.HasPrefix(t.PkgPath(), "math/rand") }
+
 // isBytes reports whether the slice type t is written in base64.
 func isBytes(t reflect.Type) bool {
 	return t.Elem().Kind() == reflect.Uint8 && infoOf(t.Elem()).form == nil
