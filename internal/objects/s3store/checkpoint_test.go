@@ -3,7 +3,10 @@ package s3store
 import (
 	"bytes"
 	"errors"
+	"fmt"
 	"os"
+	"strings"
+	"sync"
 	"sync/atomic"
 	"testing"
 
@@ -63,6 +66,81 @@ func testCheckpoint(t *testing.T, r rig) {
 		ot.Must(t, errors.Join(err, ckpt.Close()))
 		if !bytes.Equal(got, data) {
 			t.Errorf("with a budget of %d, the wrong bytes came back", budget)
+		}
+	}
+}
+
+// Two ranks lose the reply to their commit. Whether or not they can find out that it
+// took effect, the step is whole, and the next save works and prunes it.
+func testLostCommitReply(t *testing.T, r rig) {
+	ctx := t.Context()
+	for _, unreadable := range []bool{false, true} {
+		root, ranks := r.server.Root(), make([]*checkpoint.Checkpointer, 2)
+		each := func(want error, do func(rank int) error) {
+			t.Helper()
+			errs := make([]error, len(ranks))
+			var wg sync.WaitGroup
+			for rank := range ranks {
+				wg.Go(func() { errs[rank] = do(rank) })
+			}
+			wg.Wait()
+			for rank, err := range errs {
+				if !errors.Is(err, want) {
+					t.Fatalf("rank %d got %v, want %v", rank, err, want)
+				}
+			}
+		}
+		state := func(rank int, data []int64) tensor.State {
+			return tensor.State{Tensors: map[string]tensor.Tensor{"w": tensor.Of(data, 1).ShardOf([]int{2}, []int{rank})}}
+		}
+		save := func(want error, step int64) {
+			t.Helper()
+			each(want, func(rank int) error {
+				s, err := ranks[rank].Save(ctx, step, state(rank, []int64{10*step + int64(rank)}))
+				if err != nil {
+					return err
+				}
+				return s.Wait(ctx)
+			})
+			r.proxy.Inject(nil)
+			each(nil, func(rank int) error {
+				data := make([]int64, 1)
+				got, err := ranks[rank].Restore(ctx, state(rank, data))
+				if err == nil && (got != step || data[0] != 10*step+int64(rank)) {
+					err = fmt.Errorf("step %d holding %v after saving step %d", got, data, step)
+				}
+				return err
+			})
+		}
+		stores := []*Store{openRoot(t, root), openRoot(t, root)}
+		each(nil, func(rank int) (err error) {
+			ranks[rank], err = checkpoint.Open(ctx, "", checkpoint.Options{Store: objects.Seal(stores[rank]), Rank: rank, WorldSize: 2, Keep: 1})
+			return err
+		})
+
+		var lost atomic.Bool
+		r.proxy.Inject(func(req s3test.Request) s3test.Fault {
+			switch {
+			case !strings.HasSuffix(req.Key, ".commit"):
+			case req.Conditional && !lost.Swap(true):
+				return s3test.LoseReply
+			case unreadable && lost.Load():
+				return broken
+			}
+			return nil
+		})
+		save(map[bool]error{true: objects.ErrInDoubt}[unreadable], 1)
+		if !lost.Load() {
+			t.Error("no reply was lost")
+		}
+		save(nil, 2)
+		each(nil, func(rank int) error { return ranks[rank].Close() })
+		entries, err := stores[0].List(ctx, "")
+		ot.Must(t, err)
+		for _, e := range entries {
+			if strings.HasPrefix(e.Name, "step-00000001") {
+				t.Errorf("%s was not pruned", e.Name)
+			}
 		}
 	}
 }

@@ -60,7 +60,7 @@ func TestSeaweedFS(t *testing.T) {
 		{"ReadsResumeAndSpread", testReadsResumeAndSpread}, {"BatchDelete", testBatchDelete},
 		{"PartsGoSideBySide", testPartsGoSideBySide}, {"BuffersAreBounded", testBuffersAreBounded},
 		{"LateChunk", testLateChunk}, {"FailedPart", testFailedPart}, {"Complete", testComplete}, {"Sweep", testSweep},
-		{"Checkpoint", testCheckpoint},
+		{"Checkpoint", testCheckpoint}, {"LostCommitReply", testLostCommitReply},
 	} {
 		t.Run(c.name, func(t *testing.T) {
 			proxy := server.Proxy(t)
