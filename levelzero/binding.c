@@ -128,10 +128,11 @@ ze_result_t oz_make_resident(uintptr_t context, uintptr_t device, uintptr_t addr
 }
 
 ze_result_t oz_alloc_host(uintptr_t context, uintptr_t existing, size_t size, size_t align, ze_structure_type_t relaxed, void **out) {
-	ze_relaxed_allocation_limits_exp_desc_t no_limit = {.stype = relaxed, .flags = ZE_RELAXED_ALLOCATION_LIMITS_EXP_FLAG_MAX_SIZE};
-	const void *next = relaxed ? &no_limit : NULL;
-	oz_memmap_desc map = {.stype = OZ_STYPE_MEMMAP, .pNext = next, .pSystemMemory = P(existing), .size = size};
-	ze_host_mem_alloc_desc_t desc = {.stype = ZE_STRUCTURE_TYPE_HOST_MEM_ALLOC_DESC, .pNext = existing ? &map : next};
+	oz_memmap_desc map = {.stype = OZ_STYPE_MEMMAP, .pSystemMemory = P(existing), .size = size};
+	const void *next = existing ? &map : NULL;
+	// Here Intel's driver looks for relaxed limits only at the head of the chain.
+	ze_relaxed_allocation_limits_exp_desc_t no_limit = {.stype = relaxed, .pNext = next, .flags = ZE_RELAXED_ALLOCATION_LIMITS_EXP_FLAG_MAX_SIZE};
+	ze_host_mem_alloc_desc_t desc = {.stype = ZE_STRUCTURE_TYPE_HOST_MEM_ALLOC_DESC, .pNext = relaxed ? &no_limit : next};
 	return CALL(zeMemAllocHost, P(context), &desc, size, align, out);
 }
 
@@ -139,14 +140,15 @@ ze_result_t oz_free(uintptr_t context, uintptr_t addr) { return CALL(zeMemFree, 
 
 oz_importer oz_find_importer(uintptr_t driver) {
 	// Drivers refuse a name that they do not know with several different codes.
-	void *import = NULL, *release = NULL, *native = NULL;
+	void *import = NULL, *release = NULL, *base = NULL, *native = NULL;
 	if (CALL(zeDriverGetExtensionFunctionAddress, P(driver), "zexDriverImportExternalPointer", &import) != ZE_RESULT_SUCCESS ||
 		CALL(zeDriverGetExtensionFunctionAddress, P(driver), "zexDriverReleaseImportedPointer", &release) != ZE_RESULT_SUCCESS ||
-		!import || !release)
+		CALL(zeDriverGetExtensionFunctionAddress, P(driver), "zexDriverGetHostPointerBaseAddress", &base) != ZE_RESULT_SUCCESS ||
+		!import || !release || !base)
 		return (oz_importer){0};
 	// A loader that serves several drivers wraps their handles, and these calls bypass it.
 	if (CALL(zelLoaderTranslateHandle, ZEL_HANDLE_DRIVER, P(driver), &native) != ZE_RESULT_SUCCESS || !native) native = P(driver);
-	return (oz_importer){(uintptr_t)native, (uintptr_t)import, (uintptr_t)release};
+	return (oz_importer){(uintptr_t)native, (uintptr_t)import, (uintptr_t)release, (uintptr_t)base};
 }
 
 ze_result_t oz_import(oz_importer i, uintptr_t addr, size_t size) {
@@ -186,28 +188,63 @@ ze_result_t oz_list_is_immediate(uintptr_t list, ze_bool_t *out) { return CALL(z
 ze_result_t oz_list_context(uintptr_t list, uintptr_t *out) { return CALL(zeCommandListGetContextHandle, P(list), P(out)); }
 ze_result_t oz_list_device(uintptr_t list, uintptr_t *out) { return CALL(zeCommandListGetDeviceHandle, P(list), P(out)); }
 
-// rows_in_reach counts the rows from addr on that lie within the first 4 GiB of
-// their allocation, or of themselves where the driver knows of none.
-static int64_t rows_in_reach(const oz_region_limits *limits, uintptr_t addr, int64_t pitch) {
+// One end of a copy of rows.
+typedef struct {
+	uintptr_t addr;
+	int64_t pitch;
+	uintptr_t base; // of its allocation or pinned range, or 0 if it is pageable
+	int64_t reach;  // how many of its rows can go in regions
+} end;
+
+static end locate(const oz_region_limits *limits, uintptr_t addr, int64_t pitch, int64_t width) {
+	end e = {.addr = addr, .pitch = pitch};
+	const oz_importer *i = &limits->importer;
 	ze_memory_type_t type;
-	uintptr_t base = addr, device;
+	uintptr_t device;
 	size_t size;
-	if (pitch > limits->max_pitch || oz_alloc_properties(limits->context, addr, &type, &device) != ZE_RESULT_SUCCESS) return 0;
-	if (type == ZE_MEMORY_TYPE_UNKNOWN ? limits->huge_import : oz_address_range(limits->context, addr, &base, &size) != ZE_RESULT_SUCCESS) return 0;
-	return addr - base > UINT32_MAX ? 0 : (UINT32_MAX - (addr - base)) / pitch;
+	if (pitch > limits->max_pitch || oz_alloc_properties(limits->context, addr, &type, &device) != ZE_RESULT_SUCCESS) return e;
+	if (type != ZE_MEMORY_TYPE_UNKNOWN) {
+		if (oz_address_range(limits->context, addr, &e.base, &size) != ZE_RESULT_SUCCESS) return e;
+	} else if (!i->driver || ((oz_base_fn)i->base)(P(i->driver), P(addr), P(&e.base)) != ZE_RESULT_SUCCESS) {
+		e.base = 0;
+		if (pitch != width || width > limits->max_width) return e;
+	}
+	uintptr_t offset = e.base ? addr - e.base : 0;
+	e.reach = offset > UINT32_MAX ? 0 : (UINT32_MAX - offset) / pitch;
+	return e;
+}
+
+// place returns the pointer that goes with a region at (x, y) of an end, and sets
+// the region's origin.
+static void *place(const oz_region_limits *limits, const end *e, int64_t x, int64_t y, ze_copy_region_t *region) {
+	uintptr_t addr = e->addr + y * e->pitch + x;
+	region->originX = limits->from_base && e->base ? addr - e->base : 0;
+	return P(addr - region->originX);
 }
 
 static int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+
+static ze_result_t append_regions(uintptr_t list, const oz_region_limits *limits, const end *dst, const end *src, int64_t width, int64_t rows) {
+	ze_result_t r = ZE_RESULT_SUCCESS;
+	for (int64_t y = 0; y < rows && r == ZE_RESULT_SUCCESS; y += limits->max_height)
+		for (int64_t x = 0; x < width && r == ZE_RESULT_SUCCESS; x += limits->max_width) {
+			// Depth 0 would do too, but then Intel's driver makes a command of each row.
+			ze_copy_region_t to = {.width = least(width - x, limits->max_width), .height = least(rows - y, limits->max_height), .depth = 1}, from = to;
+			void *d = place(limits, dst, x, y, &to), *s = place(limits, src, x, y, &from);
+			r = CALL(zeCommandListAppendMemoryCopyRegion, P(list), d, &to, dst->pitch, dst->pitch * to.height,
+				s, &from, src->pitch, src->pitch * from.height, NULL, 0, NULL);
+		}
+	return r;
+}
 
 ze_result_t oz_append_copies(uintptr_t list, const oz_copy *copies, size_t n, oz_region_limits limits, int *in_region) {
 	ze_result_t r = ZE_RESULT_SUCCESS;
 	for (const oz_copy *c = copies; c < copies + n && r == ZE_RESULT_SUCCESS; c++) {
 		int64_t row = 0, rows = c->rows > 1 ? c->rows : 1;
-		if (rows > 1) row = least(rows, least(rows_in_reach(&limits, c->dst, c->dst_pitch), rows_in_reach(&limits, c->src, c->src_pitch)));
-		if (row > 0) {
-			ze_copy_region_t region = {.width = c->size, .height = row}; // depth 0 means two dimensions
-			r = CALL(zeCommandListAppendMemoryCopyRegion, P(list), P(c->dst), &region, c->dst_pitch, 0,
-				P(c->src), &region, c->src_pitch, 0, NULL, 0, NULL);
+		if (rows > 1) {
+			end dst = locate(&limits, c->dst, c->dst_pitch, c->size), src = locate(&limits, c->src, c->src_pitch, c->size);
+			row = least(rows, least(dst.reach, src.reach));
+			r = append_regions(list, &limits, &dst, &src, c->size, row);
 			*in_region = r != ZE_RESULT_SUCCESS;
 		}
 		for (; row < rows && r == ZE_RESULT_SUCCESS; row++)

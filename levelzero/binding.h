@@ -41,7 +41,7 @@ ze_result_t oz_address_range(uintptr_t context, uintptr_t addr, uintptr_t *base,
 
 // An oz_importer is how Intel's driver pins memory before 1.14, or all zeros.
 typedef struct {
-	uintptr_t driver, import, release;
+	uintptr_t driver, import, release, base;
 } oz_importer;
 
 oz_importer oz_find_importer(uintptr_t driver);
@@ -57,8 +57,9 @@ typedef struct {
 // See Context.regionLimits.
 typedef struct {
 	uintptr_t context;
-	int64_t max_pitch;
-	_Bool huge_import;
+	oz_importer importer;
+	int64_t max_pitch, max_width, max_height;
+	_Bool from_base;
 } oz_region_limits;
 
 ze_result_t oz_list_create(uintptr_t context, uintptr_t device, uint32_t group, uint32_t flags, uintptr_t *out);

@@ -23,10 +23,6 @@ type Context struct {
 	closed   atomic.Bool
 	children atomic.Int64 // open streams and events
 
-	// hugeImport is set once 4 GiB or more has been pinned in the older way, for
-	// which the driver does not say where an allocation starts.
-	hugeImport atomic.Bool
-
 	lost      atomic.Pointer[error]
 	nextProbe atomic.Int64 // when to ask about the device again, as a time since start
 }

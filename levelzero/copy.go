@@ -31,9 +31,10 @@ var _ [unsafe.Sizeof(Copy{})]byte = [C.sizeof_oz_copy]byte{}
 // themselves, so no destination may overlap another range of the call. After an
 // error, some of them may have been queued.
 //
-// A copy of rows is one driver call, unless a pitch is 256 KiB or more (32 KiB on an
-// integrated GPU) or it reaches past the first 4 GiB of an allocation. Those rows
-// take a call each.
+// A copy of rows is one driver call for each 8,192 rows and 16 KiB of their width.
+// Rows take a call each if a pitch is 256 KiB or more (32 KiB on an integrated GPU),
+// if they lie past the first 4 GiB of an allocation, or if an end is pageable and
+// they have gaps there or are wider than 16 KiB.
 //
 // Host memory must stay valid and in place until the copies are complete: pin Go
 // memory with a runtime.Pinner. Where the driver has not pinned it, Copy may block.
@@ -71,13 +72,24 @@ func (s *Stream) order() error {
 }
 
 // regionLimits bound the copies that go to zeCommandListAppendMemoryCopyRegion.
-// They are tighter than its 32-bit arguments, and Intel's driver returns no error
-// beyond them. It writes the pitch as it is into a copy engine's field of 18 bits,
-// aborting in some versions if it does not fit. And it adds an address's offset
-// within its allocation to the region's origin, in 32 bits. Integrated GPUs get a
-// margin, in case an older engine's field is narrower.
+// They are tighter than its 32-bit arguments, and beyond them Intel's driver returns
+// no error, but moves the wrong bytes or aborts:
+//
+//   - It writes the pitch as it is into a copy engine's field of 18 bits. Integrated
+//     GPUs get a margin, in case an older engine's field is narrower.
+//   - It splits a row of more than 16,384 pixels, and then steps from piece to piece
+//     by their count of pixels, which may have several bytes.
+//   - It keeps room for a command every 16,384 rows, but may make one every 512.
+//   - It adds an address's offset within its allocation to the region's origin, in
+//     32 bits. Before 2023 it drops that offset, so there the origin must carry it.
+//   - Many versions map pageable memory for width times height bytes, whatever the
+//     pitch.
 func (c *Context) regionLimits() C.oz_region_limits {
-	limits := C.oz_region_limits{context: c.handle, max_pitch: 1<<18 - 1, huge_import: C._Bool(c.hugeImport.Load())}
+	drv := c.device.driver
+	limits := C.oz_region_limits{
+		context: c.handle, importer: drv.importer, from_base: C._Bool(!drv.offsets),
+		max_pitch: 1<<18 - 1, max_width: 1 << 14, max_height: 1 << 13,
+	}
 	if c.device.props.Integrated {
 		limits.max_pitch = 1<<15 - 1
 	}

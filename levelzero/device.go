@@ -6,6 +6,7 @@ package levelzero
 import "C"
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 )
@@ -50,10 +51,19 @@ func (d *Device) Handle() uintptr { return uintptr(d.handle) }
 func (d *Device) DriverHandle() uintptr { return uintptr(d.driver.handle) }
 
 // Synchronize blocks until all work queued on the device is complete, whichever
-// runtime in the process queued it. Before Level Zero 1.14 there is no way to do
-// so, and the error matches errors.ErrUnsupported.
+// runtime in the process queued it. Where the driver lists a card with its tiles,
+// that is the work of the card and of every tile. Before Level Zero 1.14 there is
+// no way to do so, and the error matches errors.ErrUnsupported.
 func (d *Device) Synchronize() error {
-	return check("zeDeviceSynchronize", optional(C.oz_device_synchronize(d.handle)))
+	// Intel's driver waits only for the engines of the handle that it is given,
+	// and even a card's own copies run on an engine of one of its tiles.
+	card := cmp.Or(d.card, d)
+	for _, part := range append(card.Tiles(), card) {
+		if err := check("zeDeviceSynchronize", optional(C.oz_device_synchronize(part.handle))); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // covers reports whether a handle is that of the device or one of its tiles.

@@ -125,3 +125,27 @@ func TestDeviceSynchronize(t *testing.T) {
 		same(t, out, in)
 	}
 }
+
+// A card and its tiles can all write one allocation, so waiting for any of them
+// covers the lists of each.
+func TestDeviceSynchronizeCoversCardAndTiles(t *testing.T) {
+	r := newRig(t)
+	const size = 1 << 20
+	card := devices(t)[0]
+	family := append(card.Tiles(), card)
+	addr := r.alloc(size)
+	for _, worker := range family {
+		s := rigOver(t, must(worker.AdoptContext(r.Handle()))).stream()
+		for _, waiter := range family {
+			in, out := r.host(size), r.host(size)
+			r.copy(s, addr, at(in), size)
+			r.copy(s, at(out), addr, size)
+			err := waiter.Synchronize()
+			if errors.Is(err, errors.ErrUnsupported) {
+				t.Skip(err)
+			}
+			ok(t, err)
+			same(t, out, in)
+		}
+	}
+}

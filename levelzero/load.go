@@ -105,6 +105,7 @@ type driver struct {
 	handle   C.uintptr_t
 	version  string
 	inOrder  bool // its immediate lists can keep order by themselves
+	offsets  bool // it keeps the offset of a region's pointer within its allocation
 	memmap   bool // zeMemAllocHost can map existing memory
 	relaxed  bool // relaxed limits are a standard extension, not an experimental one
 	importer C.oz_importer
@@ -136,6 +137,7 @@ func driverDevices(handle C.uintptr_t, sysman *sysman) ([]*Device, error) {
 		version: fmt.Sprintf("%d.%d.%d", v>>24, v>>16&0xff, v&0xffff), // as Intel's driver packs it
 		// An older driver ignores the flag without a word, so trying it proves nothing.
 		inOrder:  api >= 1<<16|7,
+		offsets:  api > 1<<16|3,
 		memmap:   has("ZE_extension_external_memmap_sysmem"),
 		relaxed:  has("ZE_extension_relaxed_allocation_limits"),
 		importer: C.oz_find_importer(handle),

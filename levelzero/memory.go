@@ -8,7 +8,6 @@ import "C"
 import (
 	"errors"
 	"fmt"
-	"math"
 	"os"
 	"unsafe"
 )
@@ -76,9 +75,6 @@ func (c *Context) Pin(mem []byte) error {
 	if c.device.driver.memmap {
 		_, err := c.allocHost(addr, size)
 		return err
-	}
-	if size > math.MaxUint32 {
-		c.hugeImport.Store(true)
 	}
 	return c.check("zexDriverImportExternalPointer", C.oz_import(c.device.driver.importer, C.uintptr_t(addr), C.size_t(size)))
 }

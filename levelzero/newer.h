@@ -47,6 +47,7 @@ typedef struct {
 // Intel's driver gives these out by name. No header of the loader has them.
 typedef ze_result_t (*oz_import_fn)(ze_driver_handle_t, void *, size_t);
 typedef ze_result_t (*oz_release_fn)(ze_driver_handle_t, void *);
+typedef ze_result_t (*oz_base_fn)(ze_driver_handle_t, void *, void **);
 
 #ifdef ZE_EXTERNAL_MEMORY_MAPPING_EXT_NAME
 #define OZ_CHECKED 1

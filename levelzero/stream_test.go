@@ -104,6 +104,48 @@ func TestCopyRows(t *testing.T) {
 	}
 }
 
+func TestCopyWideAndTallRegions(t *testing.T) {
+	const size, offset = 2 << 20, 4100
+	for _, memory := range []string{"allocated", "pinned", "pageable"} {
+		t.Run(memory, func(t *testing.T) {
+			out := mapped(t, size)
+			r := newRig(t)
+			switch memory {
+			case "allocated":
+				out = r.host(size)
+			case "pinned":
+				err := r.Pin(out)
+				if errors.Is(err, errors.ErrUnsupported) && !zesim.Simulated() {
+					t.Skip(err)
+				}
+				ok(t, err)
+				r.undo = append(r.undo, func() error { return r.Unpin(out) })
+			}
+			in, addr, s := r.host(size), r.alloc(size), r.stream()
+			r.copy(s, addr, at(in), size)
+			for _, c := range []levelzero.Copy{
+				{Size: 1 << 14, Rows: 5, DstPitch: 1 << 14, SrcPitch: 20_000},
+				{Size: 1<<15 + 2, Rows: 5, DstPitch: 1<<15 + 2, SrcPitch: 40_000},
+				{Size: 100_004, Rows: 5, DstPitch: 100_004, SrcPitch: 1<<18 - 4},
+				{Size: 2, Rows: 1<<14 + 1, DstPitch: 2, SrcPitch: 6},
+				{Size: 8, Rows: 100, DstPitch: 5000, SrcPitch: 16},
+			} {
+				want := slices.Clone(out)
+				for row := range c.Rows {
+					copy(want[offset+row*c.DstPitch:][:c.Size], in[2*offset+row*c.SrcPitch:])
+				}
+				c.Dst, c.Src = at(out)+offset, addr+2*offset
+				singles := count("zeCommandListAppendMemoryCopy")
+				ok(t, errors.Join(s.Copy([]levelzero.Copy{c}), s.Synchronize()))
+				same(t, out, want)
+				if n := count("zeCommandListAppendMemoryCopy") - singles; n > 0 && memory != "pageable" {
+					t.Errorf("%+v took %d calls for single rows", c, n)
+				}
+			}
+		})
+	}
+}
+
 // Only the rows are touched, so the simulation needs no memory for the rest.
 func TestCopyRowsBeyond32Bits(t *testing.T) {
 	const size, width = 9 << 30, 24

@@ -92,6 +92,7 @@ static ze_result_t sim_zeDriverGetExtensionProperties(object *h, uint32_t *count
 
 ze_result_t sim_zexDriverImportExternalPointer(object *, void *, size_t);
 ze_result_t sim_zexDriverReleaseImportedPointer(object *, void *);
+ze_result_t sim_zexDriverGetHostPointerBaseAddress(object *, void *, uintptr_t *);
 
 static ze_result_t sim_zeDriverGetExtensionFunctionAddress(object *h, const char *name, void **out) {
 	ENTER_ANYWAY;
@@ -100,6 +101,7 @@ static ze_result_t sim_zeDriverGetExtensionFunctionAddress(object *h, const char
 	if (omitted(name)) return ERR(INVALID_ARGUMENT);
 	if (!strcmp(name, "zexDriverImportExternalPointer")) *out = sim_zexDriverImportExternalPointer;
 	if (!strcmp(name, "zexDriverReleaseImportedPointer")) *out = sim_zexDriverReleaseImportedPointer;
+	if (!strcmp(name, "zexDriverGetHostPointerBaseAddress")) *out = sim_zexDriverGetHostPointerBaseAddress;
 	return *out ? OK : ERR(INVALID_ARGUMENT);
 }
 

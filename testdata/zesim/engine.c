@@ -117,12 +117,19 @@ void discard_commands(void) {
 	pthread_cond_broadcast(&progress);
 }
 
+// As in Intel's driver, a card's engines are not its tiles', and a card has no copy
+// engine but that of its first tile.
+static bool runs_on(const object *l, const object *device) {
+	int tile = l->device->tile < 0 && l->on_copy_engine ? 0 : l->device->tile;
+	return l->device->card == device->card && tile == device->tile;
+}
+
 ze_result_t sim_zeDeviceSynchronize(object *device) {
 	ENTER;
 	HANDLE(device, DEVICE);
 	for (int64_t until = serial;; pthread_cond_wait(&progress, &mutex)) {
 		bool busy = false;
-		for (object *l = lists; l; l = l->next_list) busy |= reaches(device, l->device) && l->head && l->head->serial <= until;
+		for (object *l = lists; l; l = l->next_list) busy |= runs_on(l, device) && l->head && l->head->serial <= until;
 		if (lost || !busy) return lost ? ERR(DEVICE_LOST) : OK;
 	}
 }

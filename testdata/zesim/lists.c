@@ -14,6 +14,7 @@ static ze_result_t sim_zeCommandListCreateImmediate(object *c, object *d, const 
 	object *l = *out = create(LIST);
 	l->context = c, l->device = d, l->next_list = lists;
 	l->in_order = desc->flags & IN_ORDER && !is_old(); // an old driver ignores the flag
+	l->on_copy_engine = desc->ordinal == 1;
 	lists = l;
 	c->children++;
 	entry_for("in-order lists made")->count += l->in_order;
@@ -78,6 +79,8 @@ static ze_result_t append_copy(const char *call, object *l, uintptr_t dst, uintp
 	if (!why && c.rows == 1 && dst < src + c.width && src < dst + c.width) why = "the two ends overlap";
 	if (!why && c.dst_pitch && (beyond_32_bits(c.uses[0], dst, dst_span) || beyond_32_bits(c.uses[1], src, src_span)))
 		why = "the region's offsets within its allocation do not fit 32 bits";
+	if (!why && c.rows > 1 && ((!c.uses[0] && c.dst_pitch != c.width) || (!c.uses[1] && c.src_pitch != c.width)))
+		why = "Intel's driver maps pageable memory for width times height bytes only";
 	if (why) return misuse(call, why, ERR(INVALID_ARGUMENT));
 	enqueue(l, c);
 	return OK;
@@ -100,9 +103,13 @@ static ze_result_t sim_zeCommandListAppendMemoryCopyRegion(object *l, uintptr_t 
 	HANDLE(l, LIST);
 	REQUIRE(!sets && !n, "this driver takes events on barriers only");
 	REQUIRE(to->width == from->width && to->height == from->height, "the regions differ in size");
-	REQUIRE(!to->depth && !from->depth && !dst_slice && !src_slice, "this driver copies two dimensions only");
+	REQUIRE(to->depth == 1 && from->depth == 1, "with depth 0, Intel's driver makes a command of each row");
+	REQUIRE(dst_slice == (size_t)dst_pitch * to->height && src_slice == (size_t)src_pitch * to->height, "a slice is not its rows");
+	REQUIRE(to->height <= 1 << 13, "the region outgrows the room that Intel's driver keeps for its commands");
 	REQUIRE(dst_pitch >= to->width && src_pitch >= to->width, "a pitch is less than the width");
 	REQUIRE(dst_pitch < 1 << 18 && src_pitch < 1 << 18, "a pitch does not fit the copy engine's 18 bits");
+	REQUIRE(to->width <= 1 << 14, "a row is wider than one command of the copy engine");
+	dst = forget_offset(dst), src = forget_offset(src);
 	return append_copy(CALL_NAME, l, dst + to->originX + (size_t)to->originY * dst_pitch, src + from->originX + (size_t)from->originY * src_pitch,
 		(command){.width = to->width, .rows = to->height, .dst_pitch = dst_pitch, .src_pitch = src_pitch});
 }

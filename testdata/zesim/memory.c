@@ -90,8 +90,10 @@ static const chained *find(const chained *c, uint32_t stype) {
 	return c;
 }
 
-static bool size_allowed(const void *next, size_t size) {
+// For host memory, Intel's driver sees relaxed limits only at the head of the chain.
+static bool size_allowed(const void *next, size_t size, bool host) {
 	const chained *relaxed = find(next, is_old() ? ZE_STRUCTURE_TYPE_RELAXED_ALLOCATION_LIMITS_EXP_DESC : 0x10016);
+	if (host && relaxed != next) relaxed = NULL;
 	return size > 0 && size <= (relaxed && relaxed->flags & ZE_RELAXED_ALLOCATION_LIMITS_EXP_FLAG_MAX_SIZE ? TILES * TILE_BYTES : MAX_ALLOC);
 }
 
@@ -108,7 +110,7 @@ static ze_result_t sim_zeMemAllocDevice(object *c, const ze_device_mem_alloc_des
 	HANDLE(d, DEVICE);
 	STYPE(desc, ZE_STRUCTURE_TYPE_DEVICE_MEM_ALLOC_DESC);
 	REQUIRE(reaches(c->device, d), "the device is not in the context");
-	if (!size_allowed(desc->pNext, size)) return ERR(UNSUPPORTED_SIZE);
+	if (!size_allowed(desc->pNext, size, false)) return ERR(UNSUPPORTED_SIZE);
 	if (align > (size_t)getpagesize()) return ERR(UNSUPPORTED_ALIGNMENT);
 	if ((int64_t)size > free_bytes(d->card, d->tile) || (int64_t)size > device_limit - entry_for("device bytes")->count) return ERR(OUT_OF_DEVICE_MEMORY);
 	*out = map(size, PROT_NONE);
@@ -128,7 +130,7 @@ static ze_result_t sim_zeMemAllocHost(object *c, const ze_host_mem_alloc_desc_t 
 	ENTER;
 	HANDLE(c, CONTEXT);
 	STYPE(desc, ZE_STRUCTURE_TYPE_HOST_MEM_ALLOC_DESC);
-	if (!size_allowed(desc->pNext, size)) return ERR(UNSUPPORTED_SIZE);
+	if (!size_allowed(desc->pNext, size, true)) return ERR(UNSUPPORTED_SIZE);
 	if (align > (size_t)getpagesize()) return ERR(UNSUPPORTED_ALIGNMENT);
 	const chained *existing = find(desc->pNext, 0x00020037);
 	if (existing) {
@@ -159,6 +161,21 @@ ze_result_t sim_zexDriverReleaseImportedPointer(object *driver, void *p) {
 	ENTER_ANYWAY;
 	HANDLE(driver, DRIVER);
 	return release(CALL_NAME, NULL, p);
+}
+
+ze_result_t sim_zexDriverGetHostPointerBaseAddress(object *driver, void *p, uintptr_t *base) {
+	ENTER;
+	HANDLE(driver, DRIVER);
+	allocation *a = overlapping((uintptr_t)p, 1);
+	if (!a || a->context) return ERR(INVALID_ARGUMENT);
+	*base = a->base;
+	return OK;
+}
+
+// forget_offset is what Intel's drivers before 2023 do to the pointer of a region.
+uintptr_t forget_offset(uintptr_t addr) {
+	allocation *a = overlapping(addr, 1);
+	return is_old() && a && a->context ? a->base + (addr - a->base) % 4 : addr;
 }
 
 static allocation *owned(object *c, const void *p) {

@@ -45,7 +45,7 @@ struct object {
 
 	int card, tile; // device; tile is -1 for a whole card
 
-	bool in_order, held; // list
+	bool in_order, held, on_copy_engine; // list
 	struct command *head, *tail;
 	object *next_list;
 
@@ -94,6 +94,7 @@ int64_t free_bytes(int card, int tile);
 void discard_commands(void);
 
 // resolve finds the memory that a list would copy. It returns why it cannot, or NULL.
+uintptr_t forget_offset(uintptr_t addr);
 const char *resolve(const object *list, uintptr_t addr, size_t size, allocation **in, char **bytes);
 
 static inline void unlock(pthread_mutex_t **m) { pthread_mutex_unlock(*m); }
