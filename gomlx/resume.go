@@ -1,0 +1,157 @@
+package gomlx
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/gomlx/gomlx/pkg/core/tensors"
+	mlcontext "github.com/gomlx/gomlx/pkg/ml/context"
+	"github.com/gomlx/gomlx/pkg/support/exceptions"
+
+	"github.com/offstage-go/offstage/checkpoint"
+	"github.com/offstage-go/offstage/tensor"
+)
+
+// resume reads and verifies the whole step before the model gets any of it, since
+// a GoMLX loader has no way to report an error.
+func (a *Attachment) resume(opts checkpoint.Options) error {
+	// A restore of nothing makes the ranks agree on the step whose shapes to allocate.
+	step, err := a.ckpt.Restore(a.ctx, tensor.State{})
+	if errors.Is(err, checkpoint.ErrNoCheckpoint) {
+		return nil
+	}
+	for err == nil {
+		var all variables
+		if all, err = a.allocate(step); err != nil {
+			break
+		}
+		planned := step
+		step, err = a.restore(all)
+		switch {
+		case err == nil && step == planned:
+			return a.install(step, all)
+		case errors.Is(err, checkpoint.ErrMismatch):
+			step, err = a.passOver(planned, all, err, opts)
+		}
+		// The planned step was damaged, and an older one may hold other variables.
+	}
+	return err
+}
+
+// restore fills tensors that are new and ours alone, so their bytes may be written.
+func (a *Attachment) restore(all variables, opts ...checkpoint.Option) (step int64, err error) {
+	err = withState(all, a.values, func(state tensor.State) (err error) {
+		step, err = a.ckpt.Restore(a.ctx, state, opts...)
+		return err
+	})
+	return step, err
+}
+
+// passOver deals with a damaged step that has variables which the one before it
+// lacks, so that Restore cannot fall back by itself. It returns that earlier step.
+func (a *Attachment) passOver(step int64, all variables, mismatch error, opts checkpoint.Options) (int64, error) {
+	_, damage := a.restore(all, checkpoint.AtStep(step))
+	if !errors.Is(damage, checkpoint.ErrDamaged) {
+		return 0, mismatch
+	}
+	steps, err := a.ckpt.Steps(a.ctx)
+	i := slices.IndexFunc(steps, func(s checkpoint.Step) bool { return s.Number == step })
+	if err != nil || i < 1 {
+		return 0, errors.Join(damage, err)
+	}
+	if opts.OnDamage != nil {
+		opts.OnDamage(step, damage)
+	}
+	if opts.Logger != nil {
+		opts.Logger.Warn("gomlx: passing over a damaged step", "step", step, "error", damage)
+	}
+	return steps[i-1].Number, a.ckpt.Rewind(a.ctx, steps[i-1].Number)
+}
+
+// allocate returns a new tensor for each that a step holds, having checked that
+// they fit the variables which exist already.
+func (a *Attachment) allocate(step int64) (variables, error) {
+	contents, err := a.ckpt.Contents(a.ctx, checkpoint.AtStep(step))
+	if err != nil {
+		return nil, err
+	}
+	var opaques map[string]*opaque
+	if text, ok := contents.Values[opaqueKey]; ok {
+		if err := json.Unmarshal(text, &opaques); err != nil {
+			return nil, fmt.Errorf("step %d: value %q: %w", step, opaqueKey, err)
+		}
+	}
+	all := variables{}
+	for name, stored := range contents.Tensors {
+		if !strings.HasPrefix(name, mlcontext.RootScope) {
+			return nil, fmt.Errorf("step %d holds %q, which is not a GoMLX variable: give this loop a root of its own", step, name)
+		}
+		shape, err := shapeOf(stored.DType, stored.Shape, opaques[name])
+		if err == nil {
+			err = exceptions.TryCatch[error](func() { all[name] = tensors.FromShape(shape) })
+		}
+		if err != nil {
+			return nil, fmt.Errorf("step %d: variable %q: %w", step, name, err)
+		}
+	}
+	for v := range a.loop.Trainer.Context().IterVariables() {
+		if saved := all[v.ScopeAndName()]; saved != nil && !saved.Shape().Equal(v.Shape()) {
+			return nil, fmt.Errorf("%w: variable %q is %v, and %v in step %d", checkpoint.ErrMismatch, v.ScopeAndName(), v.Shape(), saved.Shape(), step)
+		}
+	}
+	return all, nil
+}
+
+// install hands a step's variables to the trainer, and moves the loop to that step.
+func (a *Attachment) install(step int64, all variables) error {
+	model := a.loop.Trainer.Context()
+	for v := range model.IterVariables() {
+		if saved := all[v.ScopeAndName()]; saved != nil {
+			if err := v.SetValue(saved); err != nil {
+				return fmt.Errorf("variable %q: %w", v.ScopeAndName(), err)
+			}
+			delete(all, v.ScopeAndName())
+		}
+	}
+	a.loader = &loader{waiting: all, previous: model.Loader()}
+	model.SetLoader(a.loader)
+	// GoMLX takes a loaded variable to be trainable, and never says otherwise of this one.
+	if random := model.GetVariableByScopeAndName(mlcontext.RootScope, mlcontext.RNGStateVariableName); random != nil {
+		random.SetTrainable(false)
+	}
+	// A checked context refuses to create a variable that its loader has.
+	a.loop.Trainer.SetContext(model.Checked(false))
+	a.loop.LoopStep = int(step) * a.batchesPerStep()
+	a.resumed, a.step = true, step
+	return nil
+}
+
+// A loader holds restored variables until the model asks for them. Creating them
+// sooner would change their order, and with it that of sums over them.
+type loader struct {
+	waiting  variables
+	previous mlcontext.Loader // of pretrained weights, say
+}
+
+func (l *loader) LoadVariable(model *mlcontext.Context, scope, name string) (*tensors.Tensor, bool) {
+	key := mlcontext.JoinScope(scope, name)
+	if value, ok := l.waiting[key]; ok {
+		delete(l.waiting, key)
+		return value, true
+	}
+	if l.previous == nil {
+		return nil, false
+	}
+	return l.previous.LoadVariable(model, scope, name)
+}
+
+func (l *loader) DeleteVariable(model *mlcontext.Context, scope, name string) error {
+	delete(l.waiting, mlcontext.JoinScope(scope, name))
+	if l.previous == nil {
+		return nil
+	}
+	return l.previous.DeleteVariable(model, scope, name)
+}
