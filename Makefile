@@ -1,7 +1,7 @@
 # GOTESTFLAGS reaches go test, as in: make test GOTESTFLAGS=-race
 GO ?= go
 
-.PHONY: test deps lint api gpu-bundle
+.PHONY: test deps lint api gpu-bundle dist
 
 test:
 	GO=$(GO) scripts/test.sh $(GOTESTFLAGS)
@@ -17,3 +17,6 @@ gpu-bundle:
 
 api:
 	GO=$(GO) scripts/api.sh
+
+dist:
+	GO=$(GO) scripts/dist.sh

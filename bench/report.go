@@ -186,13 +186,15 @@ func (r *Report) table(out *strings.Builder, g group) {
 	}
 }
 
-// threeDigits prints a number with three significant digits and no exponent.
+// threeDigits prints a number with at most three significant digits, and no exponent.
 func threeDigits(x float64) string {
 	switch {
 	case x >= 99.95:
 		return fmt.Sprintf("%.0f", x)
 	case x >= 9.995:
 		return fmt.Sprintf("%.1f", x)
+	case x < 0.0995:
+		return fmt.Sprintf("%.3f", x)
 	}
 	return fmt.Sprintf("%.2f", x)
 }

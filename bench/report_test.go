@@ -38,7 +38,7 @@ Copy to the host     median      min     max   GB/s  vs limit  vs sync
 limit                100 ms  50.0 ms  200 ms  20.00     1.00x    4.00x
 sync                 400 ms   200 ms  800 ms   5.00     0.25x    1.00x
 snapshot             125 ms  62.5 ms  250 ms  16.00     0.80x    3.20x  16.0x vs torch-stage
-torch-stage          2.00 s   1.00 s  4.00 s   1.00     0.05x    0.20x
+torch-stage          2.00 s   1.00 s  4.00 s   1.00    0.050x    0.20x
 `
 	if got := invented().String(); !strings.Contains(got, want) {
 		t.Errorf("got:\n%s\nwant in it:%s", got, want)
