@@ -114,7 +114,7 @@ func TestFaultAtEveryOperation(t *testing.T) {
 }
 
 func TestFullDiskFailsOnlyThatSave(t *testing.T) {
-	for n := 1; ; n++ {
+	for n, late := 1, 0; ; n++ {
 		s := memstore.New()
 		c := open(t, s, checkpoint.Options{Keep: 1, Stage: twoSlots})
 		saveModels(t, c, 1)
@@ -123,6 +123,10 @@ func TestFullDiskFailsOnlyThatSave(t *testing.T) {
 		err := save(c, 2, newModel(2).state())
 		if err == nil { // the fault came after the commit
 			equal(t, "operations tried", n > 8, true)
+			wantModel(t, c, 2, 2)
+			if late++; late == 1 { // in the last look at the folder, which changes nothing
+				continue
+			}
 			wantError(t, c.Close(), syscall.ENOSPC, "pruning")
 			return
 		}

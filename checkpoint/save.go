@@ -128,7 +128,9 @@ func (s *Save) confirm(ctx context.Context, err error) error {
 		if stagedErr := t.Staged(ctx); stagedErr != nil && ctx.Err() != nil {
 			return stagedErr
 		} else if stagedErr != nil {
-			failed = true
+			if failed = true; !errors.Is(err, stagedErr) {
+				err = errors.Join(err, stagedErr) // the wait failed for a reason of its own
+			}
 		}
 	}
 	if failed {

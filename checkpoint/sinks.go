@@ -39,12 +39,15 @@ type fileSink struct {
 
 func (s *fileSink) Begin(ctx context.Context, plan stage.Plan) (err error) {
 	w, c := s.write, s.write.c
-	if w.inTheWay && c.opts.Rank == 0 {
-		// The commit would refuse it too, but only after all was written.
+	if w.follows && c.opts.Rank == 0 {
 		if err := w.previous.await(ctx); err != nil {
 			return err
 		}
-		if _, err := w.admit(ctx); err != nil {
+	}
+	// The commit would refuse it too, but only after all was written. A replacement
+	// also learns here which commit it may replace.
+	if (w.follows || w.call.replace) && c.opts.Rank == 0 {
+		if _, err := w.claim.Admit(ctx, c.store); err != nil {
 			return err
 		}
 	}

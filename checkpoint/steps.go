@@ -158,6 +158,9 @@ func (c *Checkpointer) describe(ctx context.Context, from origin, call call) (*C
 // for pending saves, and durably sets the later steps aside: they stay on disk,
 // and restore, save and retention ignore them. It changes no state, so follow it
 // with [Checkpointer.Restore].
+//
+// It refuses a step that it finds damaged. One rank reads all of the step to find
+// out, and several read only its manifest.
 func (c *Checkpointer) Rewind(ctx context.Context, step int64) error {
 	c.calls.Lock()
 	defer c.calls.Unlock()
@@ -181,8 +184,19 @@ func (c *Checkpointer) rewind(ctx context.Context, step int64) error {
 	}
 	_, err = meet.Exchange(ctx, meeting, view, err, func(views []sighting) (bool, error) {
 		chooser := newChooser(c.store, &step, views)
-		if _, err := chooser.next(ctx); err != nil {
+		record, err := chooser.next(ctx)
+		if err != nil {
 			return false, err
+		}
+		target, err := catalog.OpenRecord(ctx, c.store, record)
+		if err != nil {
+			return false, err
+		}
+		defer target.Close()
+		if c.opts.WorldSize == 1 { // other ranks would time out while this one read all their files
+			if err := target.Verify(ctx, nil); err != nil {
+				return false, err
+			}
 		}
 		return true, catalog.Rewind(ctx, c.store, &chooser.listing, step)
 	})

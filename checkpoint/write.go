@@ -26,7 +26,9 @@ type write struct {
 	previous *Save // saves commit in order
 	meeting  *meet.Meeting
 	folder   format.Folder
-	perRank  []string // the names of this rank's own values
+	claim    catalog.Claim // on rank 0
+	follows  bool          // a pending or committed step is thought to be at or after this one
+	perRank  []string      // the names of this rank's own values
 
 	files    fileSink
 	compared *sumSink       // nil unless the skipped tensors are compared this time
@@ -78,6 +80,7 @@ func (w *write) start(ctx context.Context, state tensor.State, opts []Option) (e
 	}
 	c.mu.Unlock()
 	w.inTheWay = newest > w.step || newest == w.step && !w.call.replace
+	w.follows, w.claim = newest >= w.step, catalog.Claim{Step: w.step, Replace: w.call.replace, OnDamage: c.noteDamage}
 
 	var others map[string]tensor.Tensor
 	state.Tensors, others, w.skipped = skips.split(state.Tensors)
@@ -174,17 +177,13 @@ func (w *write) store(ctx context.Context, err error) (assemble.Report, error) {
 	return report, nil
 }
 
-func (w *write) admit(ctx context.Context) (format.Key, error) {
-	return catalog.Admit(ctx, w.c.store, w.step, w.call.replace, w.c.noteDamage)
-}
-
 // commit runs on rank 0, once every rank's files are durable.
 func (w *write) commit(ctx context.Context, reports []assemble.Report) (assemble.Plan, error) {
 	manifest, plan, err := w.c.assembler.Assemble(w.step, reports)
 	if err != nil {
 		return nil, err
 	}
-	key, err := w.admit(ctx)
+	key, err := w.claim.Admit(ctx, w.c.store)
 	if err != nil {
 		return nil, err
 	}

@@ -84,6 +84,7 @@ func importStep(cmd *cobra.Command, src *source.Source, root string, job catalog
 	bar := newProgress(cmd, "importing", source.Size(src.Tensors), true)
 	defer bar.close()
 	job.Progress = bar.set
+	job.OnDamage = func(step int64, err error) { notice(cmd, "setting step %d aside: %v", step, err) }
 	folder, err := job.Run(ctx, store)
 	switch {
 	case errors.Is(err, catalog.ErrExists) && !job.Replace:

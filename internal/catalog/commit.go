@@ -11,10 +11,39 @@ import (
 	"github.com/offstage-go/offstage/internal/objects"
 )
 
-// Admit returns the key under which a step may be committed. Each commit in its
+// A Claim is one try at committing a step, from one goroutine at a time.
+type Claim struct {
+	Step     int64
+	Replace  bool
+	OnDamage func(step int64, err error) // may be nil
+
+	key *format.Key
+}
+
+// Admit returns the key under which the step may be committed. Each commit in its
 // way is read in full: an intact one refuses the step, and a damaged one is set
-// aside and passed to onDamage, which may be nil.
-func Admit(ctx context.Context, store objects.Store, step int64, replace bool, onDamage func(int64, error)) (format.Key, error) {
+// aside and passed to OnDamage.
+//
+// Call it just before [Commit] and, to replace a step, also before making the
+// folder. A program that commits the step in between may take the folder for a
+// leftover, so its commit is never replaced.
+func (c *Claim) Admit(ctx context.Context, store objects.Store) (format.Key, error) {
+	key, err := admit(ctx, store, c.Step, c.Replace, c.OnDamage)
+	switch {
+	case err != nil:
+		return format.Key{}, err
+	case c.key != nil && *c.key != key:
+		return format.Key{}, overtaken(store, c.Step)
+	}
+	c.key = &key
+	return key, nil
+}
+
+func overtaken(store objects.Store, step int64) error {
+	return fmt.Errorf("step %d %w in %s: another program has just committed it, so give each its own root", step, ErrExists, store.Location(""))
+}
+
+func admit(ctx context.Context, store objects.Store, step int64, replace bool, onDamage func(int64, error)) (format.Key, error) {
 	l, err := List(ctx, store)
 	if err != nil {
 		return format.Key{}, err
@@ -23,14 +52,17 @@ func Admit(ctx context.Context, store objects.Store, step int64, replace bool, o
 		if key.Step < step {
 			break
 		}
+		var found error
 		if key.Step == step && replace {
-			// A step of a newer format is not this release's to replace.
-			if _, err := ReadRecord(ctx, store, key); err != nil && !errors.Is(err, format.ErrDamaged) && !errors.Is(err, ErrPruned) {
-				return format.Key{}, err
+			// Only the record counts: one of a newer format is not this release's to
+			// replace, and a damaged one would never be pruned.
+			if _, found = ReadRecord(ctx, store, key); found == nil {
+				break
 			}
-			break
+		} else {
+			found = Verify(ctx, store, key)
 		}
-		switch found := Verify(ctx, store, key); {
+		switch {
 		case found == nil && key.Step == step:
 			return format.Key{}, fmt.Errorf("step %d %w in %s: ask to replace it, or save under another number", step, ErrExists, store.Location(""))
 		case found == nil:
@@ -68,16 +100,36 @@ func Commit(ctx context.Context, store objects.Store, key format.Key, folder for
 	}
 	// Another program on the same root may have taken the folder for a leftover.
 	// It removes the first index first.
-	if _, err := store.Stat(ctx, path.Join(folder.String(), format.IndexName(0))); errors.Is(err, objects.ErrNotExist) {
-		return fmt.Errorf("%s was removed before its commit: is another program saving to the same root?", store.Location(folder.String()))
+	index := path.Join(folder.String(), format.IndexName(0))
+	removed := fmt.Errorf("%s was removed before its commit: is another program saving to the same root?", store.Location(folder.String()))
+	if _, err := store.Stat(ctx, index); errors.Is(err, objects.ErrNotExist) {
+		return removed
 	} else if err != nil {
 		return err
 	}
-	err = store.PutNew(ctx, key.RecordName(), record)
-	if errors.Is(err, objects.ErrExist) {
-		return fmt.Errorf("step %d %w in %s: another program has just committed it, so give each its own root", key.Step, ErrExists, store.Location(""))
+	if err := store.PutNew(ctx, key.RecordName(), record); errors.Is(err, objects.ErrExist) {
+		return overtaken(store, key.Step)
+	} else if err != nil {
+		return err
 	}
-	return err
+	// The step is durable now, so only proof that its files went can fail it.
+	ctx = context.WithoutCancel(ctx)
+	if _, err := store.Stat(ctx, index); errors.Is(err, objects.ErrNotExist) {
+		return errors.Join(removed, withdraw(ctx, store, key, folder))
+	}
+	return nil
+}
+
+// withdraw removes a record, unless it has been pruned and its name taken again.
+func withdraw(ctx context.Context, store objects.Store, key format.Key, folder format.Folder) error {
+	switch record, err := ReadRecord(ctx, store, key); {
+	case err == nil && record.Folder == folder.String():
+		return store.Remove(ctx, key.RecordName())
+	case errors.Is(err, ErrPruned):
+		return nil
+	default:
+		return err
+	}
 }
 
 // SetAside durably hides a commit from restore, save and retention. The reason is

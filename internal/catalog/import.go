@@ -36,6 +36,8 @@ type Import struct {
 	Ranks []Entries
 	// Progress, if not nil, gets bytes of data, one call at a time.
 	Progress func(done, total int64)
+	// OnDamage, if not nil, is told of each damaged step that is set aside.
+	OnDamage func(step int64, err error)
 }
 
 // Run commits the step as a save would, holding only a few chunks of data at once.
@@ -51,24 +53,25 @@ func (im Import) Run(ctx context.Context, store objects.Store) (string, error) {
 	if format.IsStep(l.Others) {
 		return "", fmt.Errorf("%s is a step's folder, not a root", store.Location(""))
 	}
-	key, err := Admit(ctx, store, im.Step, im.Replace, nil)
+	claim := &Claim{Step: im.Step, Replace: im.Replace, OnDamage: im.OnDamage}
+	key, err := claim.Admit(ctx, store)
 	if err != nil {
 		return "", err
 	}
 	folder := format.Folder{Step: im.Step, Attempt: format.NewAttempt()}
-	if err := im.commit(ctx, store, key, folder); err != nil {
+	if err := im.commit(ctx, store, claim, folder); err != nil {
 		if !errors.Is(err, objects.ErrInDoubt) {
 			err = errors.Join(err, Discard(context.WithoutCancel(ctx), store, folder.String()))
 		}
 		return "", err
 	}
-	if err := (&Keeper{Store: store, Earlier: l.Folders}).Tidy(ctx, key, folder); err != nil {
+	if err := (&Keeper{Store: store, Earlier: l.Folders, SpareComplete: true}).Tidy(ctx, key, folder); err != nil {
 		return folder.String(), fmt.Errorf("step %d is committed, but tidying the root failed: %w", im.Step, err)
 	}
 	return folder.String(), nil
 }
 
-func (im Import) commit(ctx context.Context, store objects.Store, key format.Key, folder format.Folder) error {
+func (im Import) commit(ctx context.Context, store objects.Store, claim *Claim, folder format.Folder) error {
 	reports := make([]assemble.Report, max(len(im.Ranks), 1))
 	ranks := append(slices.Clone(im.Ranks), Entries{})[:len(reports)]
 	c := &copier{store: store, folder: folder.String(), progress: im.Progress}
@@ -91,6 +94,10 @@ func (im Import) commit(ctx context.Context, store objects.Store, key format.Key
 		}
 	}
 	m, _, err := new(assemble.Assembler).Assemble(im.Step, reports)
+	if err != nil {
+		return err
+	}
+	key, err := claim.Admit(ctx, store) // a job may have moved on during the copy
 	if err != nil {
 		return err
 	}

@@ -49,7 +49,7 @@ func TestReplacingImportFailsCleanlyAtEveryOperation(t *testing.T) {
 		return err
 	}
 
-	for n := 1; ; n++ {
+	for n, unreported := 1, 0; ; n++ {
 		s := memstore.New()
 		hints := s.Hints()
 		hints.WriteChunk = 4096
@@ -61,7 +61,10 @@ func TestReplacingImportFailsCleanlyAtEveryOperation(t *testing.T) {
 		s.FailAt(n, syscall.ENOSPC)
 		err := importing(s, 2)
 		struck := s.Ops()-ops >= n
-		if struck != errors.Is(err, syscall.ENOSPC) {
+		// Only the last look at a committed folder may fail unreported.
+		if struck && err == nil {
+			unreported++
+		} else if struck != errors.Is(err, syscall.ENOSPC) {
 			t.Fatalf("operation %d: got %v", n, err)
 		}
 		s = s.Reboot(memstore.Keep)
@@ -73,6 +76,9 @@ func TestReplacingImportFailsCleanlyAtEveryOperation(t *testing.T) {
 		}
 		if err != nil {
 			t.Fatalf("operation %d: %v", n, err)
+		}
+		if unreported > 1 {
+			t.Fatalf("operation %d failed unreported", n)
 		}
 		if !struck {
 			return

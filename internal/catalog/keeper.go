@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"path"
 	"slices"
 	"strings"
 
@@ -29,6 +30,9 @@ type Keeper struct {
 	Retention
 	// Earlier lists the folders that were there before this attempt began.
 	Earlier []format.Folder
+	// SpareComplete keeps the folders that lack only a record, which someone may be
+	// recovering.
+	SpareComplete bool
 
 	scores map[format.Key]float64
 }
@@ -63,13 +67,12 @@ func (k *Keeper) Tidy(ctx context.Context, committed format.Key, folder format.F
 
 func (k *Keeper) prune(ctx context.Context, l *Listing, committed format.Key) error {
 	later := func(key format.Key) bool { return compare(key, committed) > 0 }
-	kept, err := k.kept(ctx, slices.DeleteFunc(l.Steps(), later))
-	if err != nil {
-		return err
-	}
+	// A step that cannot be read or removed must not hold up the others, or the disk fills.
+	kept, errs := k.kept(ctx, slices.DeleteFunc(l.Steps(), later))
+	stuck := int64(-1)
 	// Oldest first, so that a replaced generation never outlives its successor.
 	for _, key := range l.Live() {
-		if kept[key] || key == committed || later(key) {
+		if kept[key] || key == committed || later(key) || key.Step == stuck {
 			continue
 		}
 		record, err := ReadRecord(ctx, k.Store, key)
@@ -84,10 +87,10 @@ func (k *Keeper) prune(ctx context.Context, l *Listing, committed format.Key) er
 			err = Discard(ctx, k.Store, record.Folder)
 		}
 		if err != nil {
-			return fmt.Errorf("pruning step %d: %w", key.Step, err)
+			stuck, errs = key.Step, append(errs, fmt.Errorf("pruning step %d: %w", key.Step, err))
 		}
 	}
-	return nil
+	return errors.Join(errs...)
 }
 
 // unusable reports whether err says that a step cannot be read, now or ever.
@@ -95,16 +98,16 @@ func unusable(err error) bool {
 	return errors.Is(err, ErrPruned) || errors.Is(err, format.ErrDamaged) || errors.Is(err, format.ErrNewerFormat)
 }
 
-func (k *Keeper) kept(ctx context.Context, steps []format.Key) (map[format.Key]bool, error) {
-	kept := map[format.Key]bool{}
+// kept includes the steps that cannot be ranked just now, and returns their errors.
+func (k *Keeper) kept(ctx context.Context, steps []format.Key) (kept map[format.Key]bool, errs []error) {
+	kept = map[format.Key]bool{}
 	var ranked []format.Key
 	for i, key := range steps {
 		kept[key] = k.Last+k.Best == 0 && k.Every == 0 || i >= len(steps)-k.Last || k.Every > 0 && key.Step%k.Every == 0
 		if k.Best > 0 {
 			if err := k.score(ctx, key); err != nil {
-				return nil, err
-			}
-			if _, ok := k.scores[key]; ok && !math.IsNaN(k.scores[key]) {
+				kept[key], errs = true, append(errs, err)
+			} else if !math.IsNaN(k.scores[key]) {
 				ranked = append(ranked, key)
 			}
 		}
@@ -124,7 +127,7 @@ func (k *Keeper) kept(ctx context.Context, steps []format.Key) (map[format.Key]b
 	for _, key := range ranked[:min(k.Best, len(ranked))] {
 		kept[key] = true
 	}
-	return kept, nil
+	return kept, errs
 }
 
 // score looks up a step's value once. A step that has no such number gets NaN.
@@ -171,12 +174,21 @@ func (k *Keeper) sweep(ctx context.Context, l *Listing, abandoned func(format.Fo
 			continue
 		}
 		for _, f := range list {
-			if abandoned(f) && !named[f.String()] {
+			if abandoned(f) && !named[f.String()] && !k.spares(ctx, f) {
 				errs = append(errs, Discard(ctx, k.Store, f.String()))
 			}
 		}
 	}
 	return errors.Join(errs...)
+}
+
+// spares gives a folder the benefit of any doubt.
+func (k *Keeper) spares(ctx context.Context, f format.Folder) bool {
+	lacks := func(file string) bool {
+		_, err := k.Store.Stat(ctx, path.Join(f.String(), file))
+		return errors.Is(err, objects.ErrNotExist)
+	}
+	return k.SpareComplete && !lacks(format.ManifestName) && !lacks(format.IndexName(0))
 }
 
 func (k *Keeper) named(ctx context.Context, keys []format.Key) (map[string]bool, error) {

@@ -32,10 +32,23 @@ type Listing struct {
 
 // List reads the root's listing, and no file.
 func List(ctx context.Context, store objects.Store) (*Listing, error) {
-	entries, err := store.List(ctx, "")
-	if err != nil {
-		return nil, err
+	// A listing is no snapshot: while a job commits and prunes, it can miss both the
+	// new record and the old. So it takes two alike to show that there is none.
+	const tries = 8
+	var previous []objects.Entry
+	for try := 1; ; try++ {
+		entries, err := store.List(ctx, "")
+		if err != nil {
+			return nil, err
+		}
+		if l := classify(entries); len(l.Live()) > 0 || slices.Equal(entries, previous) || try == tries {
+			return l, nil
+		}
+		previous = entries
 	}
+}
+
+func classify(entries []objects.Entry) *Listing {
 	l := new(Listing)
 	for _, e := range entries {
 		key, aside, isKey := format.ParseKey(e.Name)
@@ -52,7 +65,7 @@ func List(ctx context.Context, store objects.Store) (*Listing, error) {
 		}
 	}
 	l.Merge(nil, nil)
-	return l, nil
+	return l
 }
 
 func compare(a, b format.Key) int {
