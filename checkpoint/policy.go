@@ -32,7 +32,8 @@ type Policy struct {
 
 	// AllReduce replaces each vote with its maximum over all ranks, as
 	// MPI_Allreduce with MPI_MAX does. Under Period, Overhead or Signals, several
-	// ranks call it in every Due, to choose the same step.
+	// ranks call it in every Due, to choose the same step. Its context ends after
+	// [Options.Timeout].
 	AllReduce func(ctx context.Context, votes []int32) error
 
 	// MeetEvery stands in for a nil AllReduce: the ranks meet in the store at each
@@ -130,17 +131,45 @@ func (c *Checkpointer) agree(ctx context.Context, step int64) ([]int32, error) {
 	votes, began := c.vote(), time.Now()
 	defer func() { c.schedule.meetings += time.Since(began) }()
 	if p.AllReduce != nil {
-		return votes, p.AllReduce(ctx, votes)
+		return votes, c.allReduce(ctx, votes)
 	}
-	meeting := c.group.Foreground.Begin(fmt.Sprintf("Due at step %d", step))
-	return meet.Exchange(ctx, meeting, votes, nil, func(all [][]int32) ([]int32, error) {
-		for _, other := range all {
-			for i := range votes {
-				votes[i] = max(votes[i], other[i])
+	return c.meetToVote(ctx, step, votes)
+}
+
+func (c *Checkpointer) allReduce(ctx context.Context, votes []int32) error {
+	ctx, cancel := context.WithTimeoutCause(ctx, c.opts.Timeout, ErrTimeout)
+	defer cancel()
+	err := c.opts.When.AllReduce(ctx, votes)
+	if err != nil && errors.Is(context.Cause(ctx), ErrTimeout) {
+		return fmt.Errorf("%w after %v in AllReduce: %w", ErrTimeout, c.opts.Timeout, err)
+	}
+	return err
+}
+
+// A ballot is a rank's votes and how many saves it has begun, or their maximum.
+type ballot struct {
+	Votes []int32
+	Saves int64
+}
+
+func (c *Checkpointer) meetToVote(ctx context.Context, step int64, votes []int32) ([]int32, error) {
+	meeting, saves := c.group.Foreground.Begin(fmt.Sprintf("Due at step %d", step)), c.group.Background
+	most, err := meet.Exchange(ctx, meeting, ballot{votes, saves.Begun()}, nil, func(all []ballot) (ballot, error) {
+		most := all[0]
+		for _, b := range all {
+			for i := range most.Votes {
+				most.Votes[i] = max(most.Votes[i], b.Votes[i])
 			}
+			most.Saves = max(most.Saves, b.Saves)
 		}
-		return votes, nil
+		return most, nil
 	})
+	if err == nil && saves.Begun() < most.Saves {
+		// A rank that did not hear a decision has left out a save. Unless it makes up
+		// for that, each later save meets another step's.
+		saves.CatchUp(ctx, most.Saves, fmt.Errorf("rank %d left out a save: all ranks must make the same calls", c.opts.Rank))
+	}
+	return most.Votes, err
 }
 
 func (c *Checkpointer) vote() []int32 {

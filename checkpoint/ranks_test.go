@@ -43,7 +43,7 @@ func TestRanksResumeOnAnotherNumber(t *testing.T) {
 			check(t, j.close())
 			equal(t, "folders", folderSteps(s), []int64{step + 2})
 			check(t, catalog.Verify(ctx, s, newestKey(t, s)))
-			if left := named(s, ".offstage/"); len(left) > 2*size+4 || size == 1 && len(left) > 0 {
+			if left := named(s, ".offstage/"); len(left) > 3*size+3 || size == 1 && len(left) > 0 {
 				t.Errorf("%d ranks leave the messages %q", size, left)
 			}
 		}

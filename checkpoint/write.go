@@ -167,6 +167,7 @@ func (w *write) store(ctx context.Context, err error) (assemble.Report, error) {
 	if report.Index, err = w.files.writer.Finish(ctx, own); err != nil {
 		return assemble.Report{}, err
 	}
+	report.Files = w.files.layout.Files()
 	if w.files.sums != nil {
 		report.Sums = w.files.sums.List()
 	}
@@ -186,6 +187,15 @@ func (w *write) commit(ctx context.Context, reports []assemble.Report) (assemble
 	key, err := w.claim.Admit(ctx, w.c.store)
 	if err != nil {
 		return nil, err
+	}
+	if len(reports) > 1 {
+		files := make([]int, len(reports))
+		for rank, r := range reports {
+			files[rank] = r.Files
+		}
+		if err := catalog.CheckParts(ctx, w.c.store, w.folder.String(), files); err != nil {
+			return nil, err
+		}
 	}
 	if err := catalog.Commit(ctx, w.c.store, key, w.folder, manifest); err != nil {
 		return nil, err

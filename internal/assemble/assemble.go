@@ -18,6 +18,7 @@ import (
 // A Report is a rank's account of its part of a step.
 type Report struct {
 	Index  []byte                     // as stored
+	Files  int                        // how many data files it names
 	Values map[string]json.RawMessage // those that all ranks share
 	// Skipped lists the pieces that the rank holds but left to others to write.
 	Skipped []format.Piece
@@ -28,7 +29,12 @@ type Report struct {
 
 // An Assembler remembers who writes each replica, so that a plan changes as little
 // as it can. The zero value is ready, for one goroutine at a time.
-type Assembler struct{ writers map[replica]int }
+type Assembler struct {
+	writers map[replica]int
+	// differing holds the replicas that were found to differ, until all their holders
+	// agree again. Saves that were already queued then have compared nothing.
+	differing map[replica]error
+}
 
 // A replica names what some ranks all hold of a tensor.
 type replica struct{ name, boxes string }
@@ -235,8 +241,18 @@ func (a *Assembler) stored(s share) (stored holding, err error) {
 			summed = h
 		}
 		if h[0].summed && !slices.EqualFunc(h, summed, func(a, b claim) bool { return a.sum == b.sum }) {
-			return nil, fmt.Errorf("it differs between ranks %d and %d: %s", summed[0].rank, h[0].rank, markAdvice)
+			if a.differing == nil {
+				a.differing = map[replica]error{}
+			}
+			a.differing[s.replica] = fmt.Errorf("it differs between ranks %d and %d: %s", summed[0].rank, h[0].rank, markAdvice)
+			return nil, a.differing[s.replica]
 		}
+	}
+	if err := a.differing[s.replica]; err != nil {
+		if slices.ContainsFunc(s.holdings, func(h holding) bool { return !h[0].summed }) {
+			return nil, fmt.Errorf("an earlier save found that %w", err)
+		}
+		delete(a.differing, s.replica)
 	}
 	if stored == nil {
 		return nil, fmt.Errorf("rank %d left it to a rank that no longer holds it; the next save writes it again", s.holdings[0][0].rank)

@@ -69,6 +69,9 @@ func (l *Layout) Pieces() []Piece {
 	return all
 }
 
+// Files returns the number of files.
+func (l *Layout) Files() int { return len(l.files) }
+
 // Size returns the bytes of data in all files.
 func (l *Layout) Size() (n int64) {
 	for _, f := range l.files {

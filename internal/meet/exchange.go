@@ -43,6 +43,7 @@ type Meeting struct {
 	purpose string
 	round   int
 	watch   func(context.Context) error // ends rank 0's wait by failing
+	keep    bool                        // the questions stay as long as the attempt
 }
 
 // Begin takes the channel's next number, and does no I/O. Ranks that give another
@@ -52,6 +53,21 @@ func (c *Channel) Begin(purpose string) *Meeting {
 	defer c.mu.Unlock()
 	c.next++
 	return &Meeting{Number: c.next - 1, channel: c, purpose: purpose}
+}
+
+// Begun returns how many meetings this rank has begun.
+func (c *Channel) Begun() int64 {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.next
+}
+
+// CatchUp fails the meetings that this rank has missed, of the given number that
+// another has begun, so that its next is the same as theirs.
+func (c *Channel) CatchUp(ctx context.Context, begun int64, why error) {
+	for c.Begun() < begun {
+		c.Begin("").tell(ctx, c.group.fault(why))
+	}
 }
 
 func (m *Meeting) inbox() string {
@@ -94,7 +110,8 @@ func Exchange[Q, A any](ctx context.Context, m *Meeting, question Q, failed erro
 	defer c.mu.Unlock()
 	if remote := (*RemoteError)(nil); errors.As(err, &remote) && remote.Gone {
 		c.doom, c.doomedBelow = err, 1<<62
-	} else if errors.Is(err, ErrTimeout) {
+	} else if remote == nil && errors.Is(err, ErrTimeout) {
+		// Not for another rank's timeout, which two queues would pass back and forth.
 		c.doom, c.doomedBelow = err, c.next
 	}
 	return answer, err
@@ -128,6 +145,14 @@ func (m *Meeting) tell(ctx context.Context, f *fault) {
 	_ = g.post(ctx, name, struct{ Fault *fault }{f})
 }
 
+// tellNext is for a rank that fails after its message may have arrived, so that the
+// others may get to the next round.
+func (m *Meeting) tellNext(ctx context.Context, f *fault) {
+	next := *m
+	next.round++
+	next.tell(ctx, f)
+}
+
 func follow[Q, A any](ctx context.Context, m *Meeting, question Q) (A, error) {
 	g := m.channel.group
 	var answer message[A]
@@ -139,11 +164,9 @@ func follow[Q, A any](ctx context.Context, m *Meeting, question Q) (A, error) {
 		err = fmt.Errorf("%w after %v: rank 0 did not answer %s", ErrTimeout, 2*g.Timeout, m.purpose)
 	}
 	if err != nil {
-		// The question may have arrived, so the others may get to the next round.
-		f, next := g.fault(fmt.Errorf("rank %d failed: %w", g.Rank, err)), *m
-		next.round++
+		f := g.fault(fmt.Errorf("rank %d failed: %w", g.Rank, err))
 		m.tell(ctx, f)
-		next.tell(ctx, f)
+		m.tellNext(ctx, f)
 	} else if answer.Fault != nil {
 		err = g.remote(answer.Fault)
 	}
@@ -161,7 +184,11 @@ func lead[Q, A any](ctx context.Context, m *Meeting, question Q, decide func([]Q
 		m.tell(ctx, g.fault(err))
 		return answer, err
 	}
-	return answer, g.post(ctx, m.answerName(), message[A]{Body: answer})
+	// What is decided is told, even if the call has been cancelled meanwhile.
+	if err = g.post(context.WithoutCancel(ctx), m.answerName(), message[A]{Body: answer}); err != nil {
+		m.tellNext(ctx, g.fault(fmt.Errorf("rank 0 failed: %w", err)))
+	}
+	return answer, err
 }
 
 func gather[Q any](ctx context.Context, m *Meeting, own Q) ([]Q, error) {
@@ -241,6 +268,9 @@ func nameRanks(ranks []int) string {
 // clean removes, in the background, what no rank will read again now that all
 // have reached this round. What it cannot remove is left to the next round.
 func (m *Meeting) clean() {
+	if m.keep {
+		return
+	}
 	g, prefix := m.channel.group, m.channel.name+"-"
 	folder, current := path.Split(m.inbox())
 	g.cleaning.Go(func() {

@@ -91,6 +91,9 @@ func (g *Group) invite(ctx context.Context) error {
 		return err
 	}
 	m := g.joining()
+	// A host with a stale view may miss the answer, but never a claim that stands in
+	// its way. Were it to join later, it would write into this attempt's steps.
+	m.keep = true
 	m.watch = func(ctx context.Context) error {
 		rival, err := g.invited(ctx)
 		if err != nil || rival == "" || rival == g.Attempt {
@@ -101,13 +104,13 @@ func (g *Group) invite(ctx context.Context) error {
 		newGroup(g.store, Config{Rank: 1, Timeout: g.Timeout}, rival).leave(err)
 		return err
 	}
-	_, err := Exchange(ctx, m, g.Size, nil, func(sizes []int) (bool, error) {
+	_, err := Exchange(ctx, m, g.Size, nil, func(sizes []int) (int, error) {
 		for rank, size := range sizes {
 			if size != g.Size {
-				return false, fmt.Errorf("rank %d has a world size of %d, and rank 0 of %d", rank, size, g.Size)
+				return 0, otherWorld(rank, size, g.Size)
 			}
 		}
-		return true, nil
+		return g.Size, nil
 	})
 	return err
 }
@@ -116,43 +119,63 @@ func (g *Group) invite(ctx context.Context) error {
 // An announcement may be that of a dead job. Only an answer that appears after
 // this rank has claimed its place shows that rank 0 is alive.
 func (g *Group) accept(ctx context.Context) error {
-	var m *Meeting // nil unless a place is claimed
 	claim, err := encode(message[int]{Purpose: "Open", Body: g.Size, Sender: rand.Text()})
 	if err != nil {
 		return err
 	}
-	var answer message[bool]
+	var m *Meeting // nil unless a place is being claimed
+	var answer message[int]
+	claimed := false
 	err = g.poll(ctx, 2*g.Timeout, func() (bool, error) {
-		if m != nil {
+		// In this order, so that rank 0's next invitation cannot overtake its answer.
+		attempt, err := g.invited(ctx)
+		if err != nil {
+			return false, err
+		}
+		if claimed {
 			if found, err := g.fetch(ctx, m.answerName(), &answer); found || err != nil {
 				return found, err
 			}
 		}
-		attempt, err := g.invited(ctx)
-		if err != nil || attempt == "" || attempt == g.Attempt {
-			return false, err
+		if attempt != "" && attempt != g.Attempt {
+			next := newGroup(g.store, g.Config, attempt).joining()
+			if _, err := g.store.Stat(ctx, next.answerName()); err == nil {
+				next = nil
+			} else if !errors.Is(err, objects.ErrNotExist) {
+				return false, err
+			}
+			g.Attempt, m, claimed = attempt, next, false
 		}
-		next := newGroup(g.store, g.Config, attempt).joining()
-		if _, err = g.store.Stat(ctx, next.answerName()); errors.Is(err, objects.ErrNotExist) {
-			err = g.store.PutNew(ctx, next.messageName(g.Rank), claim)
-		} else if err == nil {
-			err = objects.ErrExist
+		if m == nil || claimed {
+			return false, nil
 		}
-		switch {
-		case err == nil:
-			g.Attempt, m = attempt, next
-		case errors.Is(err, objects.ErrExist):
-			g.Attempt, m, err = attempt, nil, nil
+		err = g.store.PutNew(ctx, m.messageName(g.Rank), claim)
+		if claimed = err == nil; errors.Is(err, objects.ErrExist) {
+			m, err = nil, nil
 		}
 		return false, err
 	})
 	if errors.Is(err, ErrTimeout) {
-		return fmt.Errorf("%w after %v: rank 0 did not answer Open; every rank must open the same root, on storage that all share", ErrTimeout, 2*g.Timeout)
+		err = fmt.Errorf("%w after %v: rank 0 did not answer Open; every rank must open the same root, on storage that all share", ErrTimeout, 2*g.Timeout)
 	}
-	if err == nil && answer.Fault != nil {
-		return g.remote(answer.Fault)
+	switch {
+	case err != nil && claimed:
+		// Rank 0 may count this rank in, or have done so.
+		why := fmt.Errorf("rank %d failed: %w", g.Rank, err)
+		m.tell(ctx, g.fault(why))
+		g.leave(why)
+	case err != nil:
+	case answer.Fault != nil:
+		err = g.remote(answer.Fault)
+	case answer.Body != g.Size:
+		// Rank 0 does not look at ranks beyond its own world.
+		err = otherWorld(g.Rank, g.Size, answer.Body)
 	}
 	return err
+}
+
+func otherWorld(rank, size, leaders int) error {
+	return fmt.Errorf("rank %d has a world size of %d, and rank 0 of %d", rank, size, leaders)
 }
 
 // Close tells the ranks that wait for this one, now or later, that it has gone.
