@@ -3,6 +3,7 @@ package checkpoint_test
 import (
 	"context"
 	"errors"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -164,5 +165,45 @@ func TestStepWithAPartRemovedIsNotCommitted(t *testing.T) {
 			}), nil, file, "before its commit")
 			j.wantShards(t, 1)
 		})
+	}
+}
+
+// One host loses the store at each request of a save in turn, before or after the
+// request takes effect, for that request or for the rest of the save.
+func TestOutageAtEveryRequestOfOneRank(t *testing.T) {
+	for culprit := range 2 {
+		for _, fault := range []error{syscall.EIO, memstore.Late(syscall.EIO)} {
+			for _, lasting := range []bool{false, true} {
+				for at, struck := int64(1), true; struck; at++ {
+					simulate(t, func(t *testing.T, s *memstore.Store) {
+						j := openJob(t, s, 2, checkpoint.Options{Keep: 1, Timeout: time.Second})
+						check(t, errors.Join(j.saveShards(1)...))
+						synctest.Wait()
+						var requests atomic.Int64
+						s.Intercept(func(op memstore.Op) error {
+							if op.Host == j.hosts[culprit] {
+								if n := requests.Add(1); n == at || lasting && n > at {
+									return fault
+								}
+							}
+							return nil
+						})
+						errs := j.saveShards(2)
+						synctest.Wait()
+						s.Intercept(nil)
+						struck = requests.Load() >= at
+
+						step := newestKey(t, s).Step
+						if step != 2 && slices.Contains(errs, nil) {
+							t.Errorf("rank %d, request %d: step 2 is not there after %v", culprit, at, errs)
+						}
+						j.wantShards(t, step)
+						check(t, errors.Join(j.saveShards(3)...))
+						j.wantShards(t, 3)
+						equal(t, "folders", folderSteps(s), []int64{3})
+					})
+				}
+			}
+		}
 	}
 }
