@@ -34,6 +34,9 @@ type outbound struct {
 	direct bool // the slots are the snapshot itself
 	parked []parked
 
+	starved chan struct{} // closed once the pump has had to wait for a slot
+	starve  func()
+
 	queued     func() // says that every copy which reads the caller's device memory is queued
 	hostCopied func() // says that every host tensor is copied
 }
@@ -51,6 +54,8 @@ func (o *outbound) run() {
 	var sourced, copying, rest sync.WaitGroup
 	sourced.Add(2)
 	o.queued, o.hostCopied = sync.OnceFunc(sourced.Done), sync.OnceFunc(sourced.Done)
+	o.starved = make(chan struct{})
+	o.starve = sync.OnceFunc(func() { close(o.starved) })
 	copiesEnded := make(chan struct{})
 	rest.Go(func() { o.watch(&sourced, copiesEnded) })
 
@@ -151,7 +156,7 @@ func (o *outbound) launch(at cut, m *moves) (f *flight, err error) {
 	f = &flight{Chunk: Chunk{Part: at.part, Offset: at.offset}, moves: m}
 	if o.direct {
 		f.Data, err = o.snapshot.landing(at)
-	} else if f.slot, err = s.pool.takeSlot(o.t.work); err == nil {
+	} else if f.slot, err = s.pool.takeSlot(o.t.work, o.starve); err == nil {
 		f.Data = f.slot.mem[:at.size:at.size]
 		o.t.noteShortage(f.slot.shortOf)
 	}
@@ -231,8 +236,17 @@ func (o *outbound) drain(in <-chan *flight) {
 	defer o.s.dev.StartRange("stage.drain").End()
 	t.fail(o.sink.Begin(t.work, o.plan))
 	var workers sync.WaitGroup
-	for range min(o.plan.Workers, cap(in)) {
+	for i := range min(o.plan.Workers, cap(in)) {
 		workers.Go(func() {
+			// While the cores are the copy engine, a worker's time is training's.
+			// So one works alone, unless the copy has to wait for slots.
+			if i > 0 && o.snapshot == nil && (o.state.owed > 0 || o.s.dev.Type() == "cpu") {
+				select {
+				case <-t.staged:
+				case <-t.work.Done():
+				case <-o.starved:
+				}
+			}
 			for f := range in {
 				o.deliver(f)
 			}

@@ -108,7 +108,7 @@ func (in *inbound) run(ctx context.Context, plan Plan) error {
 		if err := context.Cause(ctx); err != nil {
 			return l, false, err
 		}
-		if l.slot, err = in.s.pool.takeSlot(ctx); err != nil {
+		if l.slot, err = in.s.pool.takeSlot(ctx, func() {}); err != nil {
 			return l, false, err
 		}
 		if in.hasTies(l.cut) {

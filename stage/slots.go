@@ -123,8 +123,9 @@ func (p *pool) addSlot() bool {
 	return true
 }
 
-// takeSlot waits for a slot of the size last wanted.
-func (p *pool) takeSlot(ctx context.Context) (*region, error) {
+// takeSlot waits for a slot of the size last wanted. It calls starved before it
+// waits for one that is in use, rather than one that is being made.
+func (p *pool) takeSlot(ctx context.Context, starved func()) (*region, error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if len(p.idleSlots) == 0 {
@@ -136,6 +137,9 @@ func (p *pool) takeSlot(ctx context.Context) (*region, error) {
 		}
 		if p.slots == 0 && !p.growing && p.cannotGrow != nil {
 			return nil, p.cannotGrow
+		}
+		if !p.growing {
+			starved()
 		}
 		p.changed.Wait()
 	}
