@@ -1,0 +1,75 @@
+package stage
+
+import (
+	"sync"
+)
+
+// copyHost adds the host's tensors to each chunk. It runs apart from the pump,
+// since it has to wait for the caller's streams and the pump does not.
+func (o *outbound) copyHost(in <-chan *flight, out chan<- *flight) {
+	defer close(out)
+	left := o.state.owed
+	if left > 0 {
+		o.t.fail(o.after.await())
+	}
+	if left > 0 && o.t.work.Err() == nil {
+		left -= o.cloneParked()
+	}
+	if left == 0 {
+		o.hostCopied()
+	}
+	for f := range in {
+		if len(f.moves.host) > 0 && o.t.work.Err() == nil {
+			f.moves.copyHost(f.Data, true)
+			if left -= f.moves.owed; left == 0 {
+				o.hostCopied()
+			}
+		}
+		out <- f
+	}
+}
+
+func (o *outbound) drain(in <-chan *flight) {
+	t := o.t
+	defer o.s.dev.StartRange("stage.drain").End()
+	t.fail(o.sink.Begin(t.work, o.plan))
+	var workers sync.WaitGroup
+	for i := range min(o.plan.Workers, cap(in)) {
+		workers.Go(func() {
+			// While the cores are the copy engine, a worker's time is training's.
+			// So one works alone, unless the copy has to wait for slots.
+			if i > 0 && o.snapshot == nil && (o.state.owed > 0 || o.s.dev.Type() == "cpu") {
+				select {
+				case <-t.staged:
+				case <-t.work.Done():
+				case <-o.starved:
+				}
+			}
+			for f := range in {
+				o.deliver(f)
+			}
+		})
+	}
+	workers.Wait()
+}
+
+func (o *outbound) deliver(f *flight) {
+	s, t := o.s, o.t
+	if f.copied != nil {
+		if err := f.copied.Synchronize(); err != nil {
+			t.fail(err)
+			t.fail(s.link.Synchronize())
+		}
+		s.events.put(f.copied)
+	}
+	if t.work.Err() == nil {
+		f.moves.reorder(f.Data, true)
+		if !o.direct {
+			t.fail(o.sink.Write(t.work, f.Chunk))
+		}
+	}
+	f.moves.recycle()
+	if f.slot != nil {
+		s.pool.returnSlot(f.slot)
+	}
+}
