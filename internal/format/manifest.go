@@ -3,7 +3,6 @@ package format
 import (
 	"encoding/binary"
 	"encoding/json"
-	"errors"
 	"fmt"
 
 	"github.com/offstage-go/offstage/tensor"
@@ -53,6 +52,9 @@ func (m *Manifest) Encode() ([]byte, error) {
 
 // ParseManifest parses the content of a manifest. Errors name the given file.
 func ParseManifest(file string, data []byte) (*Manifest, error) {
+	if err := takeCensus(file, data); err != nil {
+		return nil, err
+	}
 	m := new(Manifest)
 	if err := unseal(file, data, m); err != nil {
 		return nil, err
@@ -76,10 +78,10 @@ func (m *Manifest) check() error {
 	for i := range m.Tensors {
 		g := &m.Tensors[i]
 		if len(g.Names) == 0 {
-			return errors.New("a group of tensors has no names")
+			return errNoNames
 		}
 		if count += len(g.Names); count > MaxTensors {
-			return fmt.Errorf("more than the limit of %d tensors", MaxTensors)
+			return errTooManyTensors
 		}
 		_, err := g.DType.Size(g.Shape...)
 		if err == nil {
