@@ -40,7 +40,7 @@ type Checkpointer struct {
 	// Saves take turns at these, on rank 0.
 	assembler assemble.Assembler
 	keeper    catalog.Keeper
-	leftovers []objects.Entry // other attempts' messages
+	leftovers []meet.Leftover // other attempts' messages
 
 	mu       sync.Mutex // never held across I/O
 	pending  []*Save    // oldest first

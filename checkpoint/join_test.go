@@ -122,3 +122,23 @@ func TestRankThatGivesUpOpeningTellsTheOthers(t *testing.T) {
 		wantError(t, errs[1], context.DeadlineExceeded)
 	})
 }
+
+func TestCommitSparesTheMessagesOfALiveJob(t *testing.T) {
+	simulate(t, func(t *testing.T, s *memstore.Store) {
+		j := openJob(t, s, 2, checkpoint.Options{})
+		other := open(t, s, checkpoint.Options{})
+		j.must(t, func(rank int, c *checkpoint.Checkpointer) error {
+			if rank == 0 {
+				time.Sleep(time.Second) // rank 1 has reported by now
+				if err := save(other, 1, newModel(1).state()); err != nil {
+					return err
+				}
+			}
+			return save(c, 2, newModel(2).shard(rank, 2))
+		})
+		check(t, j.close())
+		// They go once they have stood still from one commit to the next.
+		saveModels(t, other, 3, 4)
+		equal(t, "messages", named(s, ".offstage/"), nil)
+	})
+}

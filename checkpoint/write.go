@@ -210,10 +210,8 @@ func (w *write) commit(ctx context.Context, reports []assemble.Report) (assemble
 // tidy cannot fail the save, which is durable. The next save tries again.
 func (w *write) tidy(ctx context.Context) {
 	c := w.c
-	err := c.group.Clear(ctx, c.leftovers)
-	if err == nil {
-		c.leftovers = nil
-	}
+	var err error
+	c.leftovers, err = c.group.Clear(ctx, c.leftovers)
 	c.untidy = nil
 	if err = errors.Join(err, c.keeper.Tidy(ctx, *w.committed, w.folder)); err != nil {
 		c.untidy = fmt.Errorf("checkpoint: step %d is committed, but pruning after it failed: %w", w.step, err)

@@ -12,7 +12,6 @@ import (
 	"errors"
 	"fmt"
 	"path"
-	"strings"
 	"sync"
 	"time"
 
@@ -191,29 +190,6 @@ func (g *Group) leave(why error) {
 	for _, c := range []*Channel{g.Background, g.Foreground} {
 		c.Begin("Close").tell(context.Background(), &fault{Text: why.Error(), Gone: true})
 	}
-}
-
-// Leftovers returns what other attempts have left in [Folder].
-func (g *Group) Leftovers(ctx context.Context) ([]objects.Entry, error) {
-	entries, err := g.store.List(ctx, Folder)
-	var left []objects.Entry
-	for _, e := range entries {
-		id, isInvitation := strings.CutPrefix(e.Name, invitationPrefix)
-		ours := e.Name == g.Attempt || g.Size > 1 && e.Name == path.Base(g.invitationName())
-		if format.IsAttempt(id) && e.Folder != isInvitation && !ours {
-			left = append(left, e)
-		}
-	}
-	return left, err
-}
-
-// Clear removes what [Group.Leftovers] returned.
-func (g *Group) Clear(ctx context.Context, leftovers []objects.Entry) error {
-	var errs []error
-	for _, e := range leftovers {
-		errs = append(errs, g.remove(ctx, Folder, e))
-	}
-	return errors.Join(errs...)
 }
 
 func (g *Group) remove(ctx context.Context, folder string, e objects.Entry) error {
