@@ -10,6 +10,7 @@ import (
 	"testing"
 
 	"github.com/google/go-cmp/cmp"
+	"github.com/google/go-cmp/cmp/cmpopts"
 
 	"github.com/offstage-go/offstage/device"
 	"github.com/offstage-go/offstage/internal/testdev"
@@ -145,7 +146,7 @@ func TestOneStaleByteFails(t *testing.T) {
 	}
 }
 
-func TestARoundNeverRepeatsAVersion(t *testing.T) {
+func TestTwoRoundsNeverRepeatAVersion(t *testing.T) {
 	r, trials := newRig(t, testdev.Open(t, "cpu"), tiny(), Options{Dir: t.TempDir(), Rows: ownRows()})
 	taken := 0
 	for _, trial := range trials {
@@ -184,9 +185,13 @@ func TestRoundsInterleaveAndKeepTheBestWay(t *testing.T) {
 	if err := r.rounds(t.Context(), trials, opts); err != nil {
 		t.Fatal(err)
 	}
-	want := "steady unlucky slow only steady unlucky slow only steady unlucky only steady unlucky only"
-	if diff := cmp.Diff(want, strings.Join(order, " ")); diff != "" {
-		t.Errorf("order (-want +got):\n%s", diff)
+	if len(order) != 14 || slices.Equal(order[:4], order[4:8]) {
+		t.Fatalf("the order was %v", order)
+	}
+	all, quick := []string{"only", "slow", "steady", "unlucky"}, []string{"only", "steady", "unlucky"}
+	rounds := [][]string{order[:4], order[4:8], order[8:11], order[11:]}
+	if diff := cmp.Diff([][]string{all, all, quick, quick}, rounds, cmpopts.SortSlices(strings.Compare)); diff != "" {
+		t.Errorf("rounds (-want +got):\n%s", diff)
 	}
 	results := r.report(trials, opts).Results
 	if got := results["limit"]; got.Way != "unlucky" || got.Seconds != 8 || got.Max != 30 {

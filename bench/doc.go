@@ -3,10 +3,10 @@
 // "offstage bench" runs.
 //
 // A run is a warm-up round and then timed rounds, each of which runs every row
-// once, so that a change in the machine's load falls on all rows alike. Before
-// each timing, every byte of the tensors changes. After it, every byte of the
-// result is compared with what the tensors held, so a row cannot pass on what an
-// earlier run left behind. Only ratios within one [Report] mean much.
+// once, in a shuffled order, so that a change in the machine's load falls on all
+// rows alike. Before each timing, every byte of the tensors changes. After it,
+// every byte of the result is compared with what the tensors held, so a row cannot
+// pass on what an earlier run left behind. Only ratios within one [Report] mean much.
 //
 // These rows copy the tensors to the host:
 //

@@ -140,7 +140,7 @@ func (r *Report) String() string {
 	if r.Simulated {
 		fmt.Fprintf(&out, "Not measured: this device is simulated, so its times say nothing about any hardware.\nBytes verified: %s.\n", strings.Join(r.Verified, ", "))
 	} else {
-		fmt.Fprintf(&out, "Medians of %d interleaved runs after a warm-up, with all bytes verified. Above 1x, a row is the faster.\n", r.Runs)
+		fmt.Fprintf(&out, "Interleaved runs after a warm-up: %d, with all bytes verified. Above 1x, a row is the faster.\n", r.Runs)
 	}
 	for _, row := range r.Verified {
 		if way := r.Results[row].Way; way != "" {

@@ -171,7 +171,7 @@ func (r *rig) scattered() (*model, error) {
 	return r.slices(buf, offsets)
 }
 
-// nextVersion differs from the last 254. A round takes far fewer than that, and
+// nextVersion differs from the last 254. Two rounds take fewer than that, and each
 // writes every result, so no byte that is left over can pass a check.
 func (r *rig) nextVersion() version {
 	r.version = r.version%255 + 1

@@ -37,8 +37,6 @@ type job struct {
 	extra   bool // by default it is left out where memory is short
 }
 
-// jobs is in the order of a round, where each of the peer's rows follows the one
-// of ours that it is compared with.
 var jobs = []job{
 	{rows: []string{"limit"}, side: theLimit, trials: limitTrials, needs: needFlat | needPinned},
 	{rows: []string{"sync"}, side: plain, trials: syncTrials, needs: needTensors | needPageable},

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math/rand/v2"
 	"runtime"
 	"slices"
 	"time"
@@ -88,11 +89,13 @@ func (r *rig) run(ctx context.Context, t *trial, warmUp bool) (err error) {
 	return nil
 }
 
-// rounds runs a warm-up and then the timed rounds.
+// rounds runs a warm-up and then the timed rounds. Each has another order, since a
+// disk may still be busy with one row when the next begins.
 func (r *rig) rounds(ctx context.Context, trials []*trial, opts Options) error {
 	total := (1 + opts.Runs) * len(trials)
+	order, random := slices.Clone(trials), rand.New(rand.NewPCG(1, 2))
 	for round := range 1 + opts.Runs {
-		for i, t := range trials {
+		for i, t := range order {
 			if t.dropped {
 				continue
 			}
@@ -107,6 +110,7 @@ func (r *rig) rounds(ctx context.Context, trials []*trial, opts Options) error {
 		if round > 0 {
 			dropSlowWays(trials)
 		}
+		random.Shuffle(len(order), func(i, j int) { order[i], order[j] = order[j], order[i] })
 	}
 	opts.Progress(total, total, "")
 	return nil
