@@ -34,17 +34,15 @@ func check(t *testing.T, err error) {
 	}
 }
 
-const lastStep = 150
-
-func command(t *testing.T, dir string) *exec.Cmd {
+func command(t *testing.T, dir string, lastStep int64) *exec.Cmd {
 	cmd := exec.CommandContext(t.Context(), os.Args[0], "-dir", dir, "-steps", fmt.Sprint(lastStep), "-every", "2")
 	cmd.Env = append(os.Environ(), "SPIRAL_MAIN=1", "GORACE=atexit_sleep_ms=0")
 	return cmd
 }
 
-func finish(t *testing.T, dir string) string {
+func finish(t *testing.T, dir string, lastStep int64) string {
 	t.Helper()
-	cmd, log := command(t, dir), new(strings.Builder)
+	cmd, log := command(t, dir, lastStep), new(strings.Builder)
 	cmd.Stderr = log
 	out, err := cmd.Output()
 	if err != nil {
@@ -53,9 +51,9 @@ func finish(t *testing.T, dir string) string {
 	return string(out)
 }
 
-// interrupt sends a signal at a random moment after the program's next commit.
+// interrupt sends a signal to a long run, at a random moment after its first commit.
 func interrupt(t *testing.T, dir string, signal syscall.Signal, random *rand.Rand) (stdout string, err error) {
-	cmd, out := command(t, dir), new(strings.Builder)
+	cmd, out := command(t, dir, 1_000_000), new(strings.Builder)
 	cmd.Stdout = out
 	log, err := cmd.StderrPipe()
 	check(t, err)
@@ -72,11 +70,11 @@ func interrupt(t *testing.T, dir string, signal syscall.Signal, random *rand.Ran
 	return out.String(), err
 }
 
-// stored returns every tensor and value of the last step.
-func stored(t *testing.T, dir string) map[string][]byte {
+// stored returns the newest step's number, and its tensors and values.
+func stored(t *testing.T, dir string) (int64, map[string][]byte) {
 	c, err := checkpoint.Open(t.Context(), dir, checkpoint.Options{ReadOnly: true})
 	check(t, err)
-	contents, err := c.Contents(t.Context(), checkpoint.AtStep(lastStep))
+	contents, err := c.Contents(t.Context())
 	check(t, err)
 	all, state := map[string][]byte{}, tensor.State{Tensors: map[string]tensor.Tensor{}}
 	for name, info := range contents.Tensors {
@@ -88,10 +86,10 @@ func stored(t *testing.T, dir string) map[string][]byte {
 	for name, value := range contents.Values {
 		all[name] = value
 	}
-	_, err = c.Restore(t.Context(), state, checkpoint.AtStep(lastStep))
+	_, err = c.Restore(t.Context(), state, checkpoint.AtStep(contents.Step))
 	check(t, err)
 	check(t, c.Close())
-	return all
+	return contents.Step, all
 }
 
 func TestKilledAndResumed(t *testing.T) {
@@ -99,11 +97,6 @@ func TestKilledAndResumed(t *testing.T) {
 		t.Skip("starts processes")
 	}
 	whole, broken := t.TempDir(), t.TempDir()
-	want := finish(t, whole)
-	if !regexp.MustCompile(`^accuracy (0\.9\d\d|1\.000)\nweights sha256 [0-9a-f]{64}\n$`).MatchString(want) {
-		t.Fatalf("the model did not learn:\n%s", want)
-	}
-
 	random := rand.New(rand.NewPCG(1, 2))
 	for range 4 {
 		if _, err := interrupt(t, broken, syscall.SIGKILL, random); err == nil || err.Error() != "signal: killed" {
@@ -113,19 +106,27 @@ func TestKilledAndResumed(t *testing.T) {
 	if out, err := interrupt(t, broken, syscall.SIGTERM, random); err != nil || !strings.Contains(out, "saved and stopped") {
 		t.Fatalf("after SIGTERM: %v\n%s", err, out)
 	}
+
+	stopped, _ := stored(t, broken)
+	lastStep := max(stopped+10, 150)
+	want := finish(t, whole, lastStep)
+	if !regexp.MustCompile(`^accuracy (0\.9\d\d|1\.000)\nweights sha256 [0-9a-f]{64}\n$`).MatchString(want) {
+		t.Fatalf("the model did not learn:\n%s", want)
+	}
 	for range 2 { // the second time, there is nothing left to train
-		if got := finish(t, broken); !strings.HasPrefix(got, "resumed at step ") || !strings.HasSuffix(got, want) {
+		if got := finish(t, broken, lastStep); !strings.HasPrefix(got, "resumed at step ") || !strings.HasSuffix(got, want) {
 			t.Errorf("got:\n%swant it to resume, and end with:\n%s", got, want)
 		}
 	}
 
-	state := stored(t, whole)
+	_, state := stored(t, whole)
+	_, resumed := stored(t, broken)
 	for _, name := range []string{"/#rngState", "/AdamOptimizer/network/output/dense/weights_1st_moment", "data"} {
 		if len(state[name]) == 0 {
 			t.Errorf("the checkpoint lacks %s", name)
 		}
 	}
-	if diff := cmp.Diff(state, stored(t, broken)); diff != "" {
+	if diff := cmp.Diff(state, resumed); diff != "" {
 		t.Errorf("(-uninterrupted +killed):\n%s", diff)
 	}
 }
