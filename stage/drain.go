@@ -34,23 +34,27 @@ func (o *outbound) drain(in <-chan *flight) {
 	defer o.s.dev.StartRange("stage.drain").End()
 	t.fail(o.sink.Begin(t.work, o.plan))
 	var workers sync.WaitGroup
-	for i := range min(o.plan.Workers, cap(in)) {
+	o.yieldToCopy()
+	for range min(o.plan.Workers, cap(in)) {
 		workers.Go(func() {
-			// While the cores are the copy engine, a worker's time is training's.
-			// So one works alone, unless the copy has to wait for slots.
-			if i > 0 && o.snapshot == nil && (o.state.owed > 0 || o.s.dev.Type() == "cpu") {
-				select {
-				case <-t.staged:
-				case <-t.work.Done():
-				case <-o.starved:
-				}
-			}
 			for f := range in {
 				o.deliver(f)
 			}
 		})
 	}
 	workers.Wait()
+}
+
+// yieldToCopy keeps the sink waiting while the cores are the copy engine, since its
+// time would be added to training's stall. It stops when the copy needs a slot.
+func (o *outbound) yieldToCopy() {
+	if o.snapshot == nil && (o.s.dev.Type() == "cpu" || o.state.owed > o.state.size/2) {
+		select {
+		case <-o.t.staged:
+		case <-o.t.work.Done():
+		case <-o.starved:
+		}
+	}
 }
 
 func (o *outbound) deliver(f *flight) {

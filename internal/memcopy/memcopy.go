@@ -4,8 +4,6 @@ package memcopy
 
 import (
 	"runtime"
-	"sync"
-	"sync/atomic"
 )
 
 // Piece is how much one goroutine copies before it yields. A copy cannot be
@@ -14,27 +12,6 @@ const Piece = 1 << 20
 
 // A Pair is one copy, between slices of equal length that do not overlap.
 type Pair struct{ Dst, Src []byte }
-
-// Parallel calls f for each i below n, on all cores, yielding between calls.
-func Parallel(n int, f func(i int)) {
-	var next atomic.Int64
-	work := func() {
-		for i := int(next.Add(1)) - 1; i < n; i = int(next.Add(1)) - 1 {
-			f(i)
-			if i < n-1 {
-				runtime.Gosched()
-			}
-		}
-	}
-	var helpers sync.WaitGroup
-	if n > 1 {
-		for range min(n, runtime.GOMAXPROCS(0)) - 1 {
-			helpers.Go(work)
-		}
-	}
-	work()
-	helpers.Wait()
-}
 
 // Copy is Batch for one pair.
 func Copy(dst, src []byte) { Batch([]Pair{{dst, src}}) }

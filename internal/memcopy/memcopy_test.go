@@ -3,6 +3,7 @@ package memcopy
 import (
 	"bytes"
 	"math/rand/v2"
+	"sync"
 	"testing"
 )
 
@@ -24,4 +25,19 @@ func TestBatchCopiesExactlyItsRanges(t *testing.T) {
 			t.Fatalf("round %d differs", round)
 		}
 	}
+}
+
+func TestParallelCallsEachOnceBeforeItReturns(t *testing.T) {
+	var callers sync.WaitGroup
+	for range 4 {
+		callers.Go(func() {
+			for n := range 200 {
+				calls := make([]byte, n)
+				if Parallel(n, func(i int) { calls[i]++ }); bytes.Count(calls, []byte{1}) != n {
+					t.Errorf("calls = %v", calls)
+				}
+			}
+		})
+	}
+	callers.Wait()
 }
