@@ -179,8 +179,13 @@ func (w *write) store(ctx context.Context, err error) (assemble.Report, error) {
 }
 
 // commit runs on rank 0, once every rank's files are durable.
-func (w *write) commit(ctx context.Context, reports []assemble.Report) (assemble.Plan, error) {
-	manifest, plan, err := w.c.assembler.Assemble(w.step, reports)
+func (w *write) commit(ctx context.Context, reports []assemble.Report) (plan assemble.Plan, err error) {
+	var manifest *format.Manifest
+	if len(reports) == 1 {
+		manifest, err = w.c.assembler.Alone(w.step, reports[0], w.files.layout)
+	} else {
+		manifest, plan, err = w.c.assembler.Assemble(w.step, reports)
+	}
 	if err != nil {
 		return nil, err
 	}

@@ -34,6 +34,10 @@ type Assembler struct {
 	// differing holds the replicas that were found to differ, until all their holders
 	// agree again. Saves that were already queued then have compared nothing.
 	differing map[replica]error
+
+	// The layout that Alone last checked, and what it found.
+	layout  *format.Layout
+	tensors []format.Group
 }
 
 // A replica names what some ranks all hold of a tensor.
@@ -99,6 +103,21 @@ func (a *Assembler) Assemble(step int64, reports []Report) (*format.Manifest, Pl
 	var plan Plan
 	plan, a.writers = planner.plan(a.writers)
 	return m, plan, nil
+}
+
+// Alone is Assemble for a world of one rank, whose files have this layout. It checks
+// the tensors only when that changes: with thousands, doing so delays the commit.
+func (a *Assembler) Alone(step int64, r Report, layout *format.Layout) (*format.Manifest, error) {
+	if layout == a.layout {
+		m := &format.Manifest{Step: step, Values: r.Values, Tensors: a.tensors}
+		m.AddIndex(r.Index)
+		return m, nil
+	}
+	m, _, err := a.Assemble(step, []Report{r})
+	if err == nil {
+		a.layout, a.tensors = layout, m.Tensors
+	}
+	return m, err
 }
 
 func sharedValues(reports []Report, indexes []*format.Index, problems *Problems) map[string]json.RawMessage {
