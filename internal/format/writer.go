@@ -19,6 +19,10 @@ import (
 
 const maxHeader = safetensors.MaxHeader + safetensors.Align
 
+// The data of a large file starts at a multiple of stripe. Chunks that straddle the
+// units of the storage below, such as stripes or huge pages, are written more slowly.
+const stripe = 2 << 20
+
 // A Layout is what one rank's files have in common from save to save: their
 // pieces and their headers. It is immutable, and goroutines may share it.
 type Layout struct {
@@ -53,6 +57,9 @@ func NewLayout(rank int, files [][]Piece) (*Layout, error) {
 		})
 		if err != nil {
 			return nil, err
+		}
+		if f.DataSize >= 64*stripe {
+			head = safetensors.Pad(head, stripe)
 		}
 		f.HeaderSize, f.HeaderSums = int64(len(head)), blockSums(head, BlockSize)
 		l.files, l.heads = append(l.files, f), append(l.heads, head)

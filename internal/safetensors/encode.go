@@ -1,6 +1,7 @@
 package safetensors
 
 import (
+	"bytes"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -121,4 +122,16 @@ func appendInts[T int | int64](b []byte, ints []T) []byte {
 		b = strconv.AppendInt(b, int64(n), 10)
 	}
 	return append(b, ']')
+}
+
+// Pad lengthens what Encode returned, with spaces, to a multiple of align. It
+// leaves a header as it is if that would pass MaxHeader.
+func Pad(head []byte, align int) []byte {
+	size := (len(head) + align - 1) / align * align
+	if size-8 > MaxHeader {
+		return head
+	}
+	head = append(head, bytes.Repeat([]byte(" "), size-len(head))...)
+	binary.LittleEndian.PutUint64(head, uint64(size-8))
+	return head
 }
