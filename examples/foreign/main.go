@@ -116,11 +116,3 @@ func train(ctx context.Context, fw framework, root string, last int64, out io.Wr
 	}
 	return nil
 }
-
-// fillUpdates stands in for an optimizer: each step sets every byte of the weights
-// to its own number.
-func fillUpdates(updates []byte) {
-	for i := range updates {
-		updates[i] = byte(i/size + 1)
-	}
-}
