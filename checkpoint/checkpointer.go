@@ -108,7 +108,9 @@ func (c *Checkpointer) open(ctx context.Context, root string) (err error) {
 	if c.writable() != nil {
 		cfg.Rank, cfg.Size = 0, 1
 	}
-	if c.group, err = meet.Join(ctx, c.store, cfg); err != nil {
+	if c.group, err = meet.Join(ctx, c.store, cfg); errors.Is(err, ErrTimeout) {
+		return fmt.Errorf("%w: all %d ranks must open the same root, on storage that they share; to act alone, set WorldSize to 1 or ReadOnly", err, cfg.Size)
+	} else if err != nil {
 		return err
 	}
 	if c.writable() != nil {

@@ -93,7 +93,7 @@ func TestOpenNamesWhoIsMissing(t *testing.T) {
 			_, err := checkpoint.Open(ctx, "", on(s, checkpoint.Options{Rank: rank, WorldSize: size, Timeout: time.Minute}))
 			return err
 		}
-		wantErrors(t, each(2, func(rank int) error { return opening(rank, 4) }), checkpoint.ErrTimeout, "ranks 2, 3")
+		wantErrors(t, each(2, func(rank int) error { return opening(rank, 4) }), checkpoint.ErrTimeout, "ranks 2, 3", "must open the same root")
 		// The messages of that attempt must not pass for a live rank 0.
 		wantError(t, opening(2, 4), checkpoint.ErrTimeout, "rank 0")
 		check(t, openJob(t, s, 2, checkpoint.Options{}).close())

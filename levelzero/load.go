@@ -14,6 +14,8 @@ import (
 	"slices"
 	"sync"
 	"unsafe"
+
+	_ "github.com/offstage-go/offstage" // link flags
 )
 
 // Devices lists the visible GPUs of every driver, discrete ones first, without

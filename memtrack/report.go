@@ -70,7 +70,7 @@ func Load(r io.Reader) (*Report, error) {
 	case errors.Is(err, io.ErrUnexpectedEOF):
 		return nil, fmt.Errorf("memtrack: the report is cut short: %w", err)
 	case err != nil:
-		return nil, fmt.Errorf("memtrack: reading a report: %w", err)
+		return nil, fmt.Errorf("memtrack: reading a report from Report.Save: %w", err)
 	case saved.Version < 1:
 		return nil, errors.New(`memtrack: not a report from Report.Save: it has no "memtrack" version`)
 	case dec.More():

@@ -34,7 +34,11 @@ func (t Tensor) Check() error {
 		}
 	}
 	if have < need || have > need && !t.onBuffer {
-		return fmt.Errorf("%v %v needs %d bytes, %s has %d", t.dtype, t.shape, need, memory, have)
+		hint := ""
+		if len(t.shape) == 0 && have > need {
+			hint = ": with no shape it is a scalar, so give its shape"
+		}
+		return fmt.Errorf("%v %v needs %d bytes, %s has %d%s", t.dtype, t.shape, need, memory, have, hint)
 	}
 	return nil
 }

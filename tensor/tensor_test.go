@@ -30,7 +30,7 @@ func TestCheck(t *testing.T) {
 
 		{tensor.Tensor{}, "no dtype"},
 		{w.As(200), "unknown dtype"},
-		{tensor.Of(six), "F32 [] needs 4 bytes, slice has 24"},
+		{tensor.Of(six), "F32 [] needs 4 bytes, slice has 24: with no shape it is a scalar, so give its shape"},
 		{tensor.Of(six, 7), "F32 [7] needs 28 bytes, slice has 24"},
 		{tensor.Of(six, -2, -3), "negative"},
 		{tensor.Of(six, 1<<31, 1<<31), "overflows"},

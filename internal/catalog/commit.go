@@ -64,7 +64,7 @@ func admit(ctx context.Context, store objects.Store, step int64, replace bool, o
 		}
 		switch {
 		case found == nil && key.Step == step:
-			return format.Key{}, fmt.Errorf("step %d %w in %s: ask to replace it, or save under another number", step, ErrExists, store.Location(""))
+			return format.Key{}, fmt.Errorf("step %d %w in %s: replace it with the option Replace, or save under another number", step, ErrExists, store.Location(""))
 		case found == nil:
 			return format.Key{}, fmt.Errorf("step %d is %w, %d: restore that one, or Rewind to an earlier step first", step, ErrBehind, key.Step)
 		case errors.Is(found, format.ErrDamaged):

@@ -78,7 +78,7 @@ func Decode(stored map[string]json.RawMessage, dst map[string]any) (apply func()
 		target := unwrap(dst[name])
 		switch v := reflect.ValueOf(target); {
 		case v.Kind() != reflect.Pointer:
-			err = fmt.Errorf("cannot set a %T: pass a pointer to it", target)
+			err = fmt.Errorf("cannot set a plain %T: pass a pointer to it", target)
 		case v.IsNil():
 			err = errors.New("it is nil: pass a pointer to a variable")
 		case !ok:
