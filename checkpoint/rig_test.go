@@ -50,6 +50,9 @@ func wantError(t testing.TB, err, target error, words ...string) {
 		t.Errorf("got error %v, want %v with %q", err, target, words)
 		return
 	}
+	if first, rest, _ := strings.Cut(err.Error(), "\n"); strings.HasPrefix(rest, "stage: ") && strings.HasSuffix(first, rest) {
+		t.Errorf("error %q says the same twice", err)
+	}
 	for _, word := range words {
 		if !strings.Contains(err.Error(), word) {
 			t.Errorf("error %q lacks %q", err, word)

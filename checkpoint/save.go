@@ -128,7 +128,8 @@ func (s *Save) confirm(ctx context.Context, err error) error {
 		if stagedErr := t.Staged(ctx); stagedErr != nil && ctx.Err() != nil {
 			return stagedErr
 		} else if stagedErr != nil {
-			if failed = true; !errors.Is(err, stagedErr) {
+			// Each wait wraps the transfer's error anew.
+			if failed = true; !errors.Is(err, stagedErr) && err.Error() != stagedErr.Error() {
 				err = errors.Join(err, stagedErr) // the wait failed for a reason of its own
 			}
 		}
