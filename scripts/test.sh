@@ -17,9 +17,10 @@ else
 fi
 
 # -count=1, since a cached result would not list what it left out.
+# -p 4, since several suites sit idle while their S3 server starts.
 for module in $(find . -name go.mod -not -path './.*' -not -path '*/testdata/*' | sort); do
 	echo "== tests of $module with tags $tags"
-	(cd "$(dirname "$module")" && $go test -count=1 -tags "$tags" "$@" ./...)
+	(cd "$(dirname "$module")" && $go test -count=1 -p 4 -tags "$tags" "$@" ./...)
 done
 echo "== short tests with no tags and no cgo"
 CGO_ENABLED=0 $go test -count=1 -short ./...
