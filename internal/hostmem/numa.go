@@ -21,18 +21,30 @@ func nodeIn(devices, pciAddress string) int {
 	return int(node)
 }
 
+// A nodeMask is a set of NUMA nodes as the kernel takes it.
+type nodeMask [16]uint64
+
+// maskBits is the size to give with a mask. The kernel reads one bit fewer.
+const maskBits = uintptr(64*len(nodeMask{}) + 1)
+
+// maskOf returns the mask of one node, unless that is negative or too high.
+func maskOf(node int) (mask nodeMask, ok bool) {
+	if node < 0 || node >= 64*len(mask) {
+		return mask, false
+	}
+	mask[node/64] = 1 << (node % 64)
+	return mask, true
+}
+
 // Prefer asks that the untouched pages of mem come from a NUMA node while it has
 // any. It does nothing for a negative node.
 func Prefer(mem []byte, node int) error {
-	const mpolPreferred = 1
-	var mask [16]uint64
-	if node < 0 || node >= 64*len(mask) {
+	mask, ok := maskOf(node)
+	if !ok {
 		return nil
 	}
-	mask[node/64] = 1 << (node % 64)
-	// The kernel reads one bit fewer than it is told.
-	_, _, errno := unix.Syscall6(unix.SYS_MBIND, Addr(mem), uintptr(len(mem)), mpolPreferred,
-		uintptr(unsafe.Pointer(&mask)), uintptr(64*len(mask)+1), 0)
+	_, _, errno := unix.Syscall6(unix.SYS_MBIND, Addr(mem), uintptr(len(mem)), unix.MPOL_PREFERRED,
+		uintptr(unsafe.Pointer(&mask)), maskBits, 0)
 	if errno != 0 {
 		return os.NewSyscallError("mbind", errno)
 	}
